@@ -12,6 +12,8 @@ SAMPLE_PLANS = {
     "fused": (SlicedPlan(1, 8, 64, True, 4, 1, 1, 1, 64), (5, 70, 480)),
     "fused-long": (SlicedPlan(1, 16, 128, True, 1, 1, 5, 2, 128), (21, 131, 608)),
     "fused-cluster": (SlicedPlan(1, 16, 64, True, 2, 3, 3, 3, 128), (13, 100, 1824)),
+    "fused-one-token": (SlicedPlan(1, 1, 64, True, 2, 2, 4, 4, 128), (3, 70, 4832)),
+    "fused-four-tokens": (SlicedPlan(1, 4, 64, True, 1, 1, 4, 2, 128), (6, 70, 1376)),
     "staged": (SlicedPlan(1, 32, 64, False, 1, 1, 2, 2, 128), (300, 77, 1696)),
     "staged-teams": (SlicedPlan(1, 48, 64, False, 4, 1, 3, 3, 112, True), (70, 90, 3104)),
     "staged-cluster": (SlicedPlan(1, 64, 128, False, 2, 2, 4, 2, 112), (70, 200, 4128)),
@@ -21,9 +23,15 @@ SAMPLE_PLANS = {
     "persistent-short": (PersistentPlan(1, 64, 128, 3), (600, 136, 96)),
     "persistent-parts": (PersistentPlan(1, 256, 128, 2), (300, 296, 1120)),
     "persistent-parts-short": (PersistentPlan(1, 256, 128, 2), (300, 296, 64)),
+    # A whole round and a split one; a split into uneven runs; too many tiles left to split.
+    "persistent-split": (PersistentPlan(1, 256, 128, 4, 2), (300, 296, 1536)),
+    "persistent-split-four": (PersistentPlan(1, 80, 128, 8, 4), (79, 165, 3072)),
+    "persistent-unsplit": (PersistentPlan(1, 144, 128, 4, 2), (130, 296, 1024)),
+    "fused-two-tokens-16": (SlicedPlan(2, 2, 64, True, 2, 1, 4, 4, 128), (3, 70, 2400)),
     "fused-16": (SlicedPlan(2, 8, 64, True, 2, 2, 2, 2, 128), (5, 70, 864)),
     "staged-16": (SlicedPlan(2, 32, 64, False, 2, 1, 4, 2, 128), (70, 77, 1696)),
     "persistent-16": (PersistentPlan(2, 256, 128, 2), (270, 165, 608)),
+    "persistent-split-16": (PersistentPlan(2, 224, 128, 4, 2), (230, 296, 512)),
     "persistent-small-16": (PersistentPlan(2, 96, 128, 2), (150, 296, 1120)),
 }
 

@@ -73,11 +73,11 @@ def test_a_plan_whose_wgmma_is_serialised_is_passed_over(monkeypatch, tmp_path):
     problem = Problem(128, 256, 2048, CUDA, SHUFFLED)
     sound = SlicedPlan(1, 128, 64, False, 1, 1, 4, 2, 224)
     starved = replace(sound, registers=96)
-    monkeypatch.setattr(Hopper, "plans", lambda *_: iter([starved, sound]))
+    monkeypatch.setattr(planner, "ranked", lambda *_: iter([starved, sound]))
+    names = [name for name, _ in Hopper().compile("sm_90", [(128, 256, 2048)])]
+    assert sound.steps(problem)[-1].kernel.file_name in names
+    assert starved.steps(problem)[-1].kernel.file_name not in names
 
-    def build_only(problem, plan):
-        plan.steps(problem)[-1].kernel.cubin()
-        return plan
-
-    monkeypatch.setattr(launch, "prepare", build_only)
+    monkeypatch.setattr(Hopper, "plans", planner.ranked)
+    monkeypatch.setattr(launch, "prepare", lambda _, plan: plan)
     assert Hopper().prepare(problem) is sound

@@ -8,7 +8,9 @@ import torch
 
 import mxfp4
 from mxfp4._backends import BACKENDS
+from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper import launch
+from mxfp4._backends.hopper.plans import PersistentPlan, SlicedPlan
 from mxfp4._layouts import SHUFFLED
 from mxfp4._rotation import rotate
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
@@ -67,11 +69,14 @@ def test_persistent_output_stays_within_ragged_shapes(name, dtype):
     assert out[m:].isnan().all()
 
 
-@pytest.mark.parametrize("chunks", [1, 2, 4, 5, 6, 7])
-@pytest.mark.parametrize("tokens", [192, 256])
-def test_tiles_in_parts_with_and_without_a_loop(tokens, chunks):
-    plan, problem = sample("persistent-parts")
-    plan, problem = replace(plan, tokens=tokens), replace(problem, k=128 * chunks)
+@pytest.mark.parametrize(
+    ("chunks", "cluster"), [(1, 1), (2, 1), (4, 1), (5, 1), (6, 1), (7, 1), (4, 2), (8, 2), (8, 4)]
+)
+@pytest.mark.parametrize("tokens", [160, 192, 224, 256])
+def test_large_tiles_with_and_without_a_loop(tokens, chunks, cluster):
+    _, problem = sample("persistent-parts")
+    plan = PersistentPlan(1, tokens, 128, 24 if cluster == 4 else 4, cluster)
+    problem = replace(problem, k=128 * chunks)
     x, weight = HOPPER.randn(problem.m, problem.k), HOPPER.weight(problem.n, problem.k)
     assert_right(run(plan, problem, x, weight), answer(x, weight))
 
@@ -97,17 +102,33 @@ def test_16_bit_plans_round_no_weight_on_ragged_shapes(name, dtype):
         assert torch.equal(run(plan, problem, x, weight).double(), values_of(weight).T[columns])
 
 
-@pytest.mark.parametrize("name", ["staged-large", "persistent", "persistent-parts"])
-def test_a_wide_row_changes_no_other_output(name):
-    plan, problem = sample(name)
+@pytest.mark.parametrize(
+    "name",
+    ["staged-large", "persistent", "persistent-parts", "persistent-split", "persistent-split-four"],
+)
+@pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16])
+def test_a_wide_row_changes_no_other_output_on_ragged_shapes(name, bias_dtype):
+    plan, problem = sample(name, bias_dtype=bias_dtype)
+    bias = HOPPER.randn(problem.n) if bias_dtype else None
     x, w = HOPPER.randn(problem.m, problem.k), HOPPER.randn(problem.n, problem.k)
-    before = run(plan, problem, x, mxfp4.pack(HOPPER.quantize(w)))
+    before = run(plan, problem, x, mxfp4.pack(HOPPER.quantize(w)), bias)
     x[77], w[21] = spread(x[77], 20), spread(w[21], 20)
     weight = mxfp4.pack(HOPPER.quantize(w))
-    after = run(plan, problem, x, weight)
-    assert_right(after, answer(x, weight))
+    after = run(plan, problem, x, weight, bias)
+    expected = answer(x, weight, bias)
+    for part in (slice(None), 21), 77, slice(None):
+        assert_right(after[part], expected[part])
     before[77], before[:, 21] = after[77], after[:, 21]
     assert torch.equal(before, after)
+
+
+@pytest.mark.parametrize("token", [3, 64 * 33 + 5])
+def test_a_wide_token_is_repaired_in_any_round(token):
+    """One block takes 35 tiles, which is more than the word that marks spoilt rounds has bits."""
+    problem = Problem(64 * 35, 128, 256, torch.device("cuda", 0), SHUFFLED)
+    x, weight = HOPPER.randn(problem.m, problem.k), HOPPER.weight(problem.n, problem.k)
+    x[token, :32] *= 2.0**-30
+    assert_right(run(PersistentPlan(1, 64, 128, 1), problem, x, weight), answer(x, weight))
 
 
 @pytest.mark.parametrize(
@@ -126,13 +147,27 @@ def test_the_fused_rotation_is_the_specified_one(name, dtype):
         assert torch.equal(run(plan, problem, x, identity).double(), expected)
 
 
-@pytest.mark.parametrize(("m", "n", "k"), SHAPES)
-def test_operands_written_by_the_kernel_just_before(m, n, k):
+@pytest.mark.parametrize(
+    ("plan", "m"),
+    [
+        (SlicedPlan(1, 1, 64, True, 1, 2, 4, 4, 128), 1),
+        (SlicedPlan(1, 16, 64, False, 2, 1, 4, 2, 128), 16),
+        (SlicedPlan(1, 64, 64, False, 2, 1, 4, 2, 128, shared_factors=True), 64),
+        (PersistentPlan(1, 128, 128, 64, 2), 256),
+        (PersistentPlan(2, 128, 128, 64, 2), 256),
+    ],
+)
+def test_operands_written_by_the_kernel_just_before(plan, m):
     """Our kernels release their successors early, so a load ahead of its wait reads stale bytes.
 
     A slow product writes straight into the next one's weights, bias and activations.
     """
-    rows, depth = 8, 2048
+    rows, depth, n, k = 8, 2048, 2048, 3072
+    rule = "even" if plan.value_bytes == 1 else None
+    problem = Problem(
+        m, n, k, torch.device("cuda", 0), SHUFFLED, rule=rule, bias_dtype=torch.bfloat16
+    )
+    multiply = launch.prepare(problem, plan)
     sizes = [n * k // 2, 2 * n, 2 * m * k]
     width = -(-sum(sizes) // (4 * rows))
     slow_weight = mxfp4.pack(HOPPER.quantize(torch.zeros(width, depth, device="cuda")))
@@ -150,11 +185,12 @@ def test_operands_written_by_the_kernel_just_before(m, n, k):
         results = []
         for fill in fills:
             HOPPER.linear(slow_x, slow_weight, fill, activations="unquantized", out=buffer)
-            results.append(HOPPER.linear(x, weight, bias))
+            results.append(x.new_empty(m, n))
+            multiply(x, weight, bias, results[-1])
     graph.replay()
     for fill, result in zip(fills, results, strict=True):
         buffer.copy_(fill)
-        assert_right(result, answer(x, weight, bias), tolerance=2e-3)
+        assert_right(result, answer(x, weight, bias, mode_of(problem)), tolerance=2e-3)
 
 
 @pytest.mark.parametrize(("m", "k"), [(4, 512), (16, 4096), (256, 1536)])

@@ -9,7 +9,7 @@ import torch
 from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, SlicedPlan
+from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan
 from mxfp4._layouts import SHUFFLED
 from tests.hopper.sample_plans import SAMPLE_PLANS
 from tests.support import RANKED_SHAPES, TEST_SHAPES
@@ -61,6 +61,7 @@ def assert_covers_the_product(plan, problem):
     if isinstance(plan, PersistentPlan):
         assert grid[0] <= plan.most_blocks
         assert plan.stages >= 3
+        assert problem.k % (256 * plan.cluster_blocks) == 0 or plan.cluster_blocks == 1
         assert plan.output_tiles(problem.m, problem.n) < 1 << 31
         return
     assert token_tiles <= grid[0] // plan.cluster_blocks * grid[2] < token_tiles + grid[2]
@@ -83,13 +84,15 @@ def test_every_shape_gets_a_plan_that_can_run(sms):
 
 def test_every_candidate_can_run():
     for m, n, k in RANKED_SHAPES + random_shapes(10):
-        for plan in (p for size in (1, 2) for p in planner.tiled_candidates(size, m, k, H100_SMS)):
+        for plan in (
+            p for size in (1, 2) for p in planner.tiled_candidates(size, m, n, k, H100_SMS)
+        ):
             assert_within_the_hardware(plan, problem_of((m, n, k)))
             assert_covers_the_product(plan, problem_of((m, n, k)))
 
 
 def test_the_sample_plans_fit_their_shapes():
-    assert all(p.fits(shape[2]) for p, shape in SAMPLE_PLANS.values() if isinstance(p, SlicedPlan))
+    assert all(isinstance(p, ExactPlan) or p.fits(k) for p, (_, _, k) in SAMPLE_PLANS.values())
 
 
 @pytest.mark.parametrize("shape", RANKED_SHAPES)
@@ -108,7 +111,30 @@ def test_each_kind_of_product_gets_cores_that_hold_it(shape):
 def test_batch_sizes_share_a_few_kernels(n, k):
     problems = [problem_of((m, n, k)) for m in range(1, 9000)]
     kernels = {planner.choose(p, H100_SMS).steps(p)[-1].kernel for p in problems}
-    assert len(kernels) <= 19  # the number of buckets, which the docs promise
+    assert len(kernels) <= 30  # as the docs say
+
+
+def test_batches_in_a_tuning_bucket_are_offered_the_same_plans():
+    """Or else a record that one of them left would be stale for another."""
+    offered = {}
+    for m in range(1, 700):
+        plans = set(planner.tiled_candidates(1, planner._planned_tokens(m), 7000, 4096, H100_SMS))
+        assert offered.setdefault(planner.tuning_bucket(m), plans) == plans
+        assert m <= planner.tuning_bucket(m) <= max(m + 15, m * 9 / 8)
+
+
+@pytest.mark.parametrize(
+    ("tiles", "cluster", "expected"),
+    [
+        (64, 1, (1, False)),
+        (66, 2, (0, True)),
+        (67, 2, (1, False)),
+        (132, 2, (1, False)),
+        (448, 2, (3, True)),
+    ],
+)
+def test_a_last_round_is_split_if_each_tile_can_have_a_cluster(tiles, cluster, expected):
+    assert PersistentPlan(1, 64, 128, 132, cluster).rounds(64, 128 * tiles) == expected
 
 
 def test_a_long_thin_product_is_split_along_k():

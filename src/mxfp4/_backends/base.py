@@ -12,6 +12,14 @@ from mxfp4._format import Rule
 from mxfp4._layouts import Layout
 from mxfp4._tensor import MXFP4Tensor, PackedWeight
 
+_LARGEST_BUCKET = 8192
+
+
+def batch_bucket(m: int) -> int:
+    """The next of 8, 16, 32, 48, 64, 96, 128, 192, ... Batches in a bucket share their kernels."""
+    power = max(8, 1 << (m - 1).bit_length())
+    return min(power * 3 // 4 if 32 < m <= power * 3 // 4 else power, _LARGEST_BUCKET)
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -70,6 +78,10 @@ class Backend(ABC):
         Each is a frozen dataclass of numbers, whose fields tuning files record.
         """
         return (OnlyPlan(),)
+
+    def tuning_bucket(self, m: int) -> int:
+        """A plan that was tuned for one M serves every other in its bucket."""
+        return batch_bucket(m)
 
     def prepare_plan(self, problem: Problem, plan: Any) -> Multiply:
         """`prepare`, with one of `plans`."""

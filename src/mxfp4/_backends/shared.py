@@ -6,7 +6,6 @@ from torch import Tensor
 from mxfp4._backends.base import Problem
 from mxfp4._tensor import ALIGNMENT, dense
 
-_LARGEST_BUCKET = 8192
 _LARGEST_ROW_BYTES = 2**32 - 1
 # The enumerators of `Type`, in both operands.cuh and operands.hpp.
 _TYPE_NAMES = {torch.bfloat16: "kBf16", torch.float16: "kFp16", torch.float32: "kFp32"}
@@ -20,12 +19,6 @@ def input_type(dtype: torch.dtype | None) -> str:
 def output_macros(problem: Problem) -> dict[str, int | str]:
     bias = _TYPE_NAMES[problem.bias_dtype] if problem.bias_dtype else "kNone"
     return {"output": _TYPE_NAMES[problem.out_dtype], "bias": bias}
-
-
-def batch_bucket(m: int) -> int:
-    """The next of 8, 16, 32, 48, 64, 96, 128, 192, ... Batches in a bucket share their kernels."""
-    power = max(8, 1 << (m - 1).bit_length())
-    return min(power * 3 // 4 if 32 < m <= power * 3 // 4 else power, _LARGEST_BUCKET)
 
 
 def aligned_rows(tensor: Tensor, most_row_bytes: int = _LARGEST_ROW_BYTES) -> tuple[Tensor, int]:

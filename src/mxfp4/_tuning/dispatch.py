@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from mxfp4._backends.base import Backend, Multiply, Problem
-from mxfp4._backends.shared import batch_bucket
 from mxfp4._tuning import file
 from mxfp4._tuning.file import Record
 
@@ -54,10 +53,11 @@ def find(backend: Backend, problem: Problem) -> Tuned | None:
     if not (by_device := _records(path)) or problem.x_dtype != problem.out_dtype:
         return None
     wanted = problem.n, problem.k, *kind_of(problem), backend.name
+    bucket = backend.tuning_bucket(problem.m)
     matches = (
         record
         for record in by_device.get(file.device_key(problem.device), ())
-        if record.key[1:] == wanted and batch_bucket(record.m) == batch_bucket(problem.m)
+        if record.key[1:] == wanted and backend.tuning_bucket(record.m) == bucket
     )
     record = min(matches, key=lambda record: abs(record.m - problem.m), default=None)
     if record is None:

@@ -20,6 +20,15 @@ from mxfp4._tensor import MXFP4Tensor
 _CAPABILITY = (9, 0)
 
 
+def _first_sound(problem: Problem, plans: Iterator[Plan]) -> Plan:
+    """Builds plans until ptxas leaves one's `wgmma` alone. The last plan has none."""
+    while True:
+        plan = next(plans)
+        with contextlib.suppress(SerializedError):
+            plan.steps(problem)[-1].kernel.cubin()
+            return plan
+
+
 class Hopper(Backend):
     name = "hopper"
     layout = SHUFFLED
@@ -38,14 +47,14 @@ class Hopper(Backend):
         sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
         return planner.ranked(problem, sms)
 
+    def tuning_bucket(self, m: int) -> int:
+        return planner.tuning_bucket(m)
+
     def prepare_plan(self, problem: Problem, plan: Any) -> Multiply:
         return launch.prepare(problem, plan)
 
     def prepare(self, problem: Problem) -> Multiply:
-        plans = self.plans(problem)
-        while True:  # the last plan has no wgmma
-            with contextlib.suppress(SerializedError):
-                return launch.prepare(problem, next(plans))
+        return launch.prepare(problem, _first_sound(problem, self.plans(problem)))
 
     def rotates(self, problem: Problem) -> bool:
         # Unquantised and rotated, any other type becomes float32, which no tile holds.
@@ -61,7 +70,7 @@ class Hopper(Backend):
         for shape in shapes:
             for rule in ("even", None):
                 problem = Problem(*shape, torch.device("cuda"), SHUFFLED, rule=rule)
-                plan = planner.choose(problem, H100_SMS)
+                plan = _first_sound(problem, planner.ranked(problem, H100_SMS))
                 kernels += (step.kernel for step in plan.steps(problem))
         for kernel in dict.fromkeys(kernels):
             yield kernel.file_name, kernel.cubin()

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from mxfp4._backends.hopper.plans import (
-    SM_REGISTERS,
+    MOST_WARPGROUPS,
     WARPGROUP_THREADS,
     PersistentPlan,
     SlicedPlan,
@@ -18,8 +18,6 @@ H100_SMS = 132
 # one GPC, so large ones leave SMs unused.
 H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
 
-_SM_SHARED_BYTES = 228 * 1024
-_BLOCK_RESERVED_BYTES = 1024
 _CHUNK_FEATURE_BYTES = 68
 
 
@@ -29,10 +27,17 @@ class Costs(NamedTuple):
     fused_launch: float
     staged_launches: float
     stage_value: float
-    hbm_byte: float
-    slice_scales: float  # for each chunk: they are all read before the first product
+    row_staging: float  # beyond that, for shared factors
     late_start: float  # when the next kernel finds no room beside this one
     ring_warp: float  # for each warp of a block whose ring of tiles is refilled
+    weight_depth: float  # for each chunk in flight on an SM: the first tiles queue behind them
+    # For each chunk of a slice:
+    slice_scales: float  # they are all read before the first product
+    crowded: float  # when a block has the most warps that it may
+    # For reading the weights:
+    hbm_byte: float
+    in_flight: float  # chunks of a strip, over the whole GPU, that give half of HBM's speed
+    tail: float  # the share of a wave by which its last blocks lag
     # For each wave of gemm_sliced's blocks:
     wave: float
     cluster: float
@@ -48,68 +53,94 @@ class Costs(NamedTuple):
     memory_latency: float  # shared by the chunks in flight
     copied_byte: float
     shared_factors: float  # a ratio
-    # For gemm_persistent, each value of its tiles, and each of their chunks:
+    # For gemm_persistent:
     persistent_launches: float
+    persistent_cluster: float
+    persistent_hbm_byte: float
     tile_value: float
     persistent_chunk: float
-    persistent_token: float
+    persistent_token: float  # for each chunk
+    split: float
+    split_value: float  # for each sum that a block sends
 
 
 # By the bytes of a value in a tile.
 COSTS = {
     1: Costs(
-        fused_launch=0.2,
-        staged_launches=1.16,
-        stage_value=2.02e-06,
-        hbm_byte=3.4e-07,
-        slice_scales=0.06,
-        late_start=0.044,
-        ring_warp=0.0609,
-        wave=0.564,
-        cluster=0.308,
-        warp=0.0445,
-        cluster_sum=9.89e-05,
-        partial_sum=5.35e-05,
-        quantize_value=4.06e-05,
-        latency=0.162,
-        latency_token=0.000877,
-        warpgroup=0.0491,
-        warpgroup_token=0.00117,
-        memory_latency=0.169,
-        copied_byte=3.61e-06,
-        shared_factors=0.879,
-        persistent_launches=2.5,
-        tile_value=6.32e-05,
-        persistent_chunk=0.176,
-        persistent_token=0.00206,
+        fused_launch=0.127,
+        staged_launches=0.967,
+        stage_value=1.39e-06,
+        row_staging=0.194,
+        late_start=0.188,
+        ring_warp=0.0429,
+        weight_depth=0.00495,
+        slice_scales=0.00522,
+        crowded=0.0492,
+        hbm_byte=2.15e-07,
+        in_flight=185.0,
+        tail=0.22,
+        wave=0.644,
+        cluster=0.683,
+        warp=0.0219,
+        cluster_sum=7.61e-05,
+        partial_sum=9.56e-05,
+        quantize_value=4.12e-05,
+        latency=0.215,
+        latency_token=0.000404,
+        warpgroup=0.044,
+        warpgroup_token=0.00134,
+        memory_latency=0.138,
+        copied_byte=7.22e-06,
+        shared_factors=0.828,
+        persistent_launches=2.83,
+        persistent_cluster=0.302,
+        persistent_hbm_byte=2.25e-07,
+        tile_value=6.81e-05,
+        persistent_chunk=0.168,
+        persistent_token=0.00197,
+        split=1.3,
+        split_value=7.98e-05,
     ),
     2: Costs(
-        fused_launch=0.638,
-        staged_launches=1.72,
-        stage_value=1.46e-06,
-        hbm_byte=2.02e-07,
-        slice_scales=0.00448,
-        late_start=0.291,
-        ring_warp=0.00302,
-        wave=0.0415,
-        cluster=0.161,
-        warp=0.0146,
-        cluster_sum=0.000155,
-        partial_sum=8.31e-05,
-        quantize_value=1.2e-05,
-        latency=0.293,
-        latency_token=0.000806,
-        warpgroup=0.0926,
-        warpgroup_token=0.0012,
-        memory_latency=0.334,
-        copied_byte=1.64e-06,
+        fused_launch=0.86,
+        staged_launches=1.44,
+        stage_value=2.28e-06,
+        row_staging=0,
+        late_start=0.01,
+        ring_warp=0.00195,
+        weight_depth=0.0242,
+        slice_scales=0.00124,
+        crowded=0.0417,
+        hbm_byte=2.03e-07,
+        in_flight=673.0,
+        tail=0.0587,
+        wave=0.0162,
+        cluster=0.24,
+        warp=0.0343,
+        cluster_sum=0.000118,
+        partial_sum=7.7e-05,
+        quantize_value=4.44e-05,
+        latency=0.239,
+        latency_token=0.00122,
+        warpgroup=0.0762,
+        warpgroup_token=0.00129,
+        memory_latency=0.00705,
+        copied_byte=6.71e-06,
         shared_factors=1,
-        persistent_launches=4.67,
-        tile_value=2.28e-05,
-        persistent_chunk=0.205,
-        persistent_token=0.00334,
+        persistent_launches=3.01,
+        persistent_cluster=0.439,
+        persistent_hbm_byte=2.04e-07,
+        tile_value=1.56e-05,
+        persistent_chunk=0.23,
+        persistent_token=0.00302,
+        split=0.767,
+        split_value=0.000121,
     ),
 }
+
+
+def clusters_at_once(cluster_blocks: int, sms: int) -> int:
+    return max(1, H100_CLUSTERS[cluster_blocks] * sms // H100_SMS)
 
 
 def _overlapped(*times: float) -> float:
@@ -117,34 +148,29 @@ def _overlapped(*times: float) -> float:
     return math.hypot(*times)
 
 
-def _blocks_per_sm(plan: SlicedPlan, k: int) -> int:
-    # Below its cap, the compiler takes about this many.
-    used_registers = min(plan.registers, 80 + plan.tokens * 3 // 2)
-    by_registers = SM_REGISTERS // (plan.warps * WARP * used_registers)
-    return min(by_registers, _SM_SHARED_BYTES // (plan.shared_bytes(k) + _BLOCK_RESERVED_BYTES))
+def _reading(n: int, k: int, byte_cost: float) -> float:
+    return n * k / CHUNK * _CHUNK_FEATURE_BYTES * byte_cost
 
 
-def _sliced(
-    plan: SlicedPlan, m: int, n: int, k: int, sms: int, costs: Costs
-) -> tuple[float, float]:
+def _sliced(plan: SlicedPlan, m: int, n: int, k: int, sms: int, costs: Costs) -> float:
     """The busiest SM runs its blocks in waves of as many as fit."""
-    cluster, capacity = plan.cluster_blocks, _blocks_per_sm(plan, k)
-    places = max(1, H100_CLUSTERS[cluster] * sms // H100_SMS)
-    blocks = ceil_div(ceil_div(m, plan.tokens) * ceil_div(n, plan.features), places)
+    cluster, capacity = plan.cluster_blocks, plan.blocks_per_sm(k)
+    places = clusters_at_once(cluster, sms)
+    tiles = ceil_div(m, plan.tokens) * ceil_div(n, plan.features)
+    blocks = ceil_div(tiles, places)
     waves = ceil_div(blocks, capacity)
     together = blocks / waves
     teams, warps = together * plan.teams, together * plan.warps
+    tokens, warpgroups = plan.tiles.tokens, warps * WARP / WARPGROUP_THREADS
 
     copied_bytes = plan.features * _CHUNK_FEATURE_BYTES + (0 if plan.fused else plan.tiles.bytes)
     chunk = _overlapped(
-        costs.latency
-        + costs.latency_token * plan.tokens
-        + costs.memory_latency / plan.weight_depth,
-        warps * WARP / WARPGROUP_THREADS * (costs.warpgroup + costs.warpgroup_token * plan.tokens),
+        costs.latency + costs.latency_token * tokens + costs.memory_latency / plan.weight_depth,
+        warpgroups * (costs.warpgroup + costs.warpgroup_token * tokens),
         teams * copied_bytes * costs.copied_byte,
     )
     chunk *= costs.shared_factors if plan.shared_factors else 1
-    chunks, tile = plan.slice_chunks(k), plan.tokens * plan.features
+    chunks, tile = plan.slice_chunks(k), tokens * plan.features
     wave = costs.wave + warps * costs.warp + chunks * chunk + teams * tile * costs.partial_sum
     if cluster > 1:
         wave += costs.cluster + together * tile * costs.cluster_sum
@@ -152,23 +178,32 @@ def _sliced(
         wave += teams * chunks * CHUNK * plan.tokens * costs.quantize_value
 
     start = costs.fused_launch if plan.fused else costs.staged_launches + m * k * costs.stage_value
-    start += costs.slice_scales * chunks
+    start += costs.slice_scales * chunks + costs.row_staging * plan.shared_factors
     start += costs.ring_warp * plan.warps * (chunks > plan.stages)
-    return start + costs.late_start * (blocks >= capacity), waves * wave
+    start += costs.weight_depth * plan.weight_depth * warps * (not plan.fused)
+    start += costs.crowded * chunks * (plan.warps * WARP == MOST_WARPGROUPS * WARPGROUP_THREADS)
+    start += costs.late_start * (blocks >= capacity)
+
+    in_flight = min(tiles, places * capacity) * cluster * plan.warps * plan.weight_depth
+    byte = costs.hbm_byte * (1 + costs.in_flight / in_flight + costs.tail / waves)
+    return start + _overlapped(waves * wave, _reading(n, k, byte))
 
 
-def _persistent(plan: PersistentPlan, m: int, n: int, k: int, costs: Costs) -> tuple[float, float]:
-    rounds = ceil_div(plan.output_tiles(m, n), plan.most_blocks)
+def _persistent(plan: PersistentPlan, m: int, n: int, k: int, costs: Costs) -> float:
+    rounds, splits = plan.rounds(m, n)
+    cluster, values = plan.cluster_blocks, plan.tokens * plan.features
     chunk = costs.persistent_chunk + costs.persistent_token * plan.tokens
-    tile = ceil_div(k, CHUNK) * chunk + plan.tokens * plan.features * costs.tile_value
-    return costs.persistent_launches + m * k * costs.stage_value, rounds * tile
+    tile = ceil_div(k, CHUNK) * chunk + values * costs.tile_value
+    start = costs.persistent_launches + m * k * costs.stage_value
+    start += (cluster > 1) * costs.persistent_cluster
+    start += splits * (costs.split + values * (1 - 1 / cluster) * costs.split_value)
+    work = (rounds + splits / cluster) * tile
+    return start + _overlapped(work, _reading(n, k, costs.persistent_hbm_byte))
 
 
 def estimate(
     plan: SlicedPlan | PersistentPlan, m: int, n: int, k: int, sms: int, costs: Costs
 ) -> float:
     if isinstance(plan, SlicedPlan):
-        start, work = _sliced(plan, m, n, k, sms, costs)
-    else:
-        start, work = _persistent(plan, m, n, k, costs)
-    return start + _overlapped(work, n * k / CHUNK * _CHUNK_FEATURE_BYTES * costs.hbm_byte)
+        return _sliced(plan, m, n, k, sms, costs)
+    return _persistent(plan, m, n, k, costs)

@@ -3,12 +3,14 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from mxfp4._backends.base import Problem
-from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, estimate
+from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once, estimate
 from mxfp4._backends.hopper.plans import (
+    MOST_WARPGROUPS,
     SM_REGISTERS,
     WARPGROUP_FEATURES,
     WARPGROUP_THREADS,
@@ -17,22 +19,28 @@ from mxfp4._backends.hopper.plans import (
     Plan,
     SlicedPlan,
 )
-from mxfp4._backends.hopper.staging import CHUNK, LONGEST_SHARED_FACTORS_K, STRIP
-from mxfp4._backends.shared import batch_bucket
-from mxfp4._integers import ceil_div
+from mxfp4._backends.hopper.staging import CHUNK, LONGEST_SHARED_FACTORS_K, PATCH_TOKENS, STRIP
+from mxfp4._backends.hopper.steps import WARP
+from mxfp4._integers import ceil_div, round_up
 
-_SLICED_TOKENS = (8, 16, 32, 48, 64, 96, 128)  # mma.cuh has an instruction for each
-_MOST_WARPGROUPS = 4
+# mma.cuh has an instruction for each from 8 up. Fewer take part of a tile, in a fused kernel.
+_SLICED_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128)
 _MOST_RESIDENT_CHUNKS = 8
 _RING_STAGES = (8, 4)
+_FUSED_ROUND = 4  # chunks that the loop over a longer slice is unrolled by
+_WEIGHT_DEPTHS = (2, 4)
+_TOKEN_STEP = 16
 _STAGE_REGISTERS = 8192  # left free, so that the GEMM can start beside a block of stage_tiles
 _MOST_REGISTERS = 224
-_LOOP_REGISTERS = 72  # beside those for sums
+_LOOP_REGISTERS, _USUAL_REGISTERS = 72, 80  # beside those for sums: needed, and taken if free
 _MOST_FUSED_LANE_VALUES = 96  # activations wait in registers to be quantised
 
-_PERSISTENT_TOKENS = (64, 96, 128, 192, 256)
+_PERSISTENT_TOKENS = (64, 80, 96, 128, 144, 160, 192, 224, 256)
+_PERSISTENT_CLUSTERS = (1, 2, 4)
 _PERSISTENT_FEATURES = 128
 _LEAST_PERSISTENT_TOKENS = 48
+# Beyond this gemm_sliced never wins, and costing it would hold up each new length of a prompt.
+_MOST_SLICED_OUTPUTS = 1 << 22
 # Shared factors take longer to stage, which pays only for this many tokens and loads of factors.
 _LEAST_SHARED_FACTORS_TOKENS = 64
 _LEAST_FACTOR_LOADS = 1024
@@ -41,57 +49,84 @@ _SPARE_SCRATCH_BYTES = 128 << 20  # beyond a 16-bit copy of the activations
 _LONGEST_16_BIT_K = 1 << 16
 
 
+def _planned_tokens(m: int) -> int:
+    """Rounds up to the next size at which any tile can end."""
+    return 1 << (m - 1).bit_length() if m <= _TOKEN_STEP else round_up(m, _TOKEN_STEP)
+
+
+def tuning_bucket(m: int) -> int:
+    """Eight to an octave from 128 up. Batches in a bucket are offered the same plans."""
+    return round_up(_planned_tokens(m), max(1, 1 << (m - 1).bit_length() >> 4))
+
+
+def _for_occupancy(plan: SlicedPlan, k: int) -> SlicedPlan:
+    """Lowers the cap on registers, lest the compiler take a few more and so crowd a block out."""
+    usual_registers = _USUAL_REGISTERS + plan.tiles.tokens * 3 // 2
+    usual = replace(plan, registers=min(plan.registers, usual_registers))
+    most = SM_REGISTERS // (usual.blocks_per_sm(k) * plan.warps * WARP) // 8 * 8
+    return replace(plan, registers=min(plan.registers, most))
+
+
 def _with_memory(
     k: int, value_bytes: int, fused: bool, tokens: int, features: int, teams: int, cluster: int
-) -> SlicedPlan | None:
-    """Sizes a tiling's rings and registers, if they can fit an SM."""
+) -> Iterator[SlicedPlan]:
+    """Sizes a tiling's rings and registers, in the ways that fit an SM."""
     team_threads = features // WARPGROUP_FEATURES * WARPGROUP_THREADS
     budget = SM_REGISTERS - (0 if fused else _STAGE_REGISTERS)
     registers = min(_MOST_REGISTERS, budget // (teams * team_threads) // 8 * 8)
     chunks = ceil_div(k, CHUNK * teams * cluster)
     # A set of sums takes a register for every two tokens, and E4M3 needs two sets.
     if registers < _LOOP_REGISTERS + tokens // value_bytes:
-        return None
+        return
     if fused and tokens * chunks * CHUNK > team_threads * _MOST_FUSED_LANE_VALUES:
-        return None
-    resident = (chunks,) if chunks <= _MOST_RESIDENT_CHUNKS else ()
-    # A few warps on a long slice need deeper rings to keep HBM busy.
-    depth = min(chunks, 2) if resident or teams * team_threads > 2 * WARPGROUP_THREADS else 4
+        return
     shares = value_bytes == 1 and not fused and tokens >= _LEAST_SHARED_FACTORS_TOKENS
     shares &= tokens * chunks >= _LEAST_FACTOR_LOADS and k <= LONGEST_SHARED_FACTORS_K
-    for stages in resident + tuple(ring for ring in _RING_STAGES if ring < chunks):
-        tiling = value_bytes, tokens, features, fused, teams, cluster
-        plan = SlicedPlan(*tiling, stages, depth, registers, shares)
-        if plan.fits(k):
-            return plan
-    return None
+    rings = [ring for ring in ((_FUSED_ROUND,) if fused else _RING_STAGES) if ring < chunks]
+    tiling = value_bytes, tokens, features, fused, teams, cluster
+    resident = SlicedPlan(*tiling, chunks, min(chunks, 2), registers, shares)
+    if chunks <= _MOST_RESIDENT_CHUNKS and resident.fits(k):
+        yield _for_occupancy(resident, k)
+        return
+    for depth in _WEIGHT_DEPTHS:
+        plans = (replace(resident, stages=ring, weight_depth=depth) for ring in rings)
+        if plan := next((plan for plan in plans if plan.fits(k)), None):
+            yield _for_occupancy(plan, k)
 
 
-def _sliced_candidates(value_bytes: int, m: int, k: int) -> Iterator[SlicedPlan]:
-    covering = next((tokens for tokens in _SLICED_TOKENS if tokens >= m), _SLICED_TOKENS[-1])
-    groups = range(1, _MOST_WARPGROUPS + 1)
+@functools.lru_cache(maxsize=256)
+def _sliced_candidates(value_bytes: int, covering: int, k: int) -> tuple[SlicedPlan, ...]:
+    groups = range(1, MOST_WARPGROUPS + 1)
+    plans: list[SlicedPlan] = []
     for fused, tokens, across, teams, cluster in itertools.product(
         (True, False), _SLICED_TOKENS, groups, groups, H100_CLUSTERS
     ):
-        if not covering // 4 <= tokens <= covering or across * teams > _MOST_WARPGROUPS:
-            continue
-        features = across * WARPGROUP_FEATURES
-        if plan := _with_memory(k, value_bytes, fused, tokens, features, teams, cluster):
-            yield plan
+        most = covering if fused else max(covering, PATCH_TOKENS)
+        least = min(most, max(PATCH_TOKENS, most // 4))
+        if least <= tokens <= most and across * teams <= MOST_WARPGROUPS:
+            features = across * WARPGROUP_FEATURES
+            plans += _with_memory(k, value_bytes, fused, tokens, features, teams, cluster)
+    return tuple(plans)
 
 
 def tiled_candidates(
-    value_bytes: int, m: int, k: int, sms: int
+    value_bytes: int, m: int, n: int, k: int, sms: int
 ) -> Iterator[SlicedPlan | PersistentPlan]:
-    yield from _sliced_candidates(value_bytes, m, k)
-    if m >= _LEAST_PERSISTENT_TOKENS and k <= LONGEST_SHARED_FACTORS_K:
-        for tokens in _PERSISTENT_TOKENS:
-            yield PersistentPlan(value_bytes, tokens, _PERSISTENT_FEATURES, sms)
+    persists = m >= _LEAST_PERSISTENT_TOKENS and k <= LONGEST_SHARED_FACTORS_K
+    if not persists or tuning_bucket(m) * n <= _MOST_SLICED_OUTPUTS:
+        covering = next((tokens for tokens in _SLICED_TOKENS if tokens >= m), _SLICED_TOKENS[-1])
+        yield from _sliced_candidates(value_bytes, covering, k)
+    if persists:
+        for tokens, cluster in itertools.product(_PERSISTENT_TOKENS, _PERSISTENT_CLUSTERS):
+            blocks = clusters_at_once(cluster, sms) * cluster
+            plan = PersistentPlan(value_bytes, tokens, _PERSISTENT_FEATURES, blocks, cluster)
+            if plan.fits(k):
+                yield plan
 
 
 @functools.lru_cache(maxsize=1024)
 def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> tuple[Plan, ...]:
-    candidates, costs = tiled_candidates(value_bytes, m, k, sms), COSTS[value_bytes]
+    candidates, costs = tiled_candidates(value_bytes, m, n, k, sms), COSTS[value_bytes]
     return tuple(sorted(candidates, key=lambda plan: estimate(plan, m, n, k, sms, costs)))
 
 
@@ -119,7 +154,7 @@ def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:
 
 def ranked(problem: Problem, sms: int) -> Iterator[Plan]:
     """Every plan that can run the product, expected fastest first."""
-    sizes = batch_bucket(problem.m), problem.n, problem.k, sms
+    sizes = _planned_tokens(problem.m), problem.n, problem.k, sms
     if value_bytes := _tile_value_bytes(problem):
         for plan in _ranked_tiled(value_bytes, *sizes):
             fits = plan.scratch_bytes(problem) <= 2 * problem.m * problem.k + _SPARE_SCRATCH_BYTES

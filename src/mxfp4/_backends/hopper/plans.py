@@ -7,11 +7,18 @@ import torch
 from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper.build import BLOCK_SHARED_BYTES, Kernel
 from mxfp4._backends.hopper.staging import CHUNK, PATCH_TOKENS, STRIP, Tiles, prefetches_weights
-from mxfp4._backends.hopper.steps import WARP, Step, operand_macros
+from mxfp4._backends.hopper.steps import (
+    BLOCK_RESERVED_BYTES,
+    SM_SHARED_BYTES,
+    WARP,
+    Step,
+    operand_macros,
+)
 from mxfp4._integers import ceil_div, round_up
 
 WARPGROUP_THREADS = 128
 WARPGROUP_FEATURES = 64
+MOST_WARPGROUPS = 4  # in a block of gemm_sliced
 SM_REGISTERS = 65536
 
 # These mirror the kernels' constants. The kernels assert that their shared memory fits ours.
@@ -58,19 +65,21 @@ class SlicedPlan:
     """gemm_sliced.cu, which draws how a tile is shared out."""
 
     value_bytes: int  # as in Tiles
-    tokens: int
+    tokens: int  # a fused plan may have fewer than the 8 of the smallest tile
     features: int
     fused: bool  # whether the GEMM makes its own tiles, or follows a staging kernel
     teams: int  # slices of K within a block
     cluster_blocks: int  # blocks that share a tile, each with its own slices
-    stages: int  # activation tiles that a team holds
+    stages: int  # chunks in a round of the main loop, and tiles in a staged team's ring
     weight_depth: int  # chunks of weights that a warp has in flight
     registers: int
     shared_factors: bool = False  # as in Tiles
 
     @property
     def tiles(self) -> Tiles:
-        return Tiles(self.value_bytes, self.tokens, self.shared_factors, has_tops=False)
+        return Tiles(
+            self.value_bytes, max(self.tokens, PATCH_TOKENS), self.shared_factors, has_tops=False
+        )
 
     @property
     def warps(self) -> int:
@@ -85,8 +94,10 @@ class SlicedPlan:
         return ceil_div(k, CHUNK * self.slices)
 
     def shared_bytes(self, k: int) -> int:
-        patches = self.tokens // PATCH_TOKENS
-        stages = self.teams * self.stages * self.tiles.padded_bytes
+        tiles = self.tiles
+        patches = tiles.tokens // PATCH_TOKENS
+        ring = self.stages * tiles.padded_bytes
+        stages = self.teams * (tiles.packed_bytes(self.slice_chunks(k)) if self.fused else ring)
         room = max(patches * _PATCH_BYTES, self.weight_depth * _STRIP_CHUNK_BYTES)
         rooms = self.warps * round_up(room, _STRIP_CHUNK_BYTES)
         inbox_patches = round_up(patches * self.features // STRIP, self.cluster_blocks)
@@ -96,10 +107,14 @@ class SlicedPlan:
         barriers = (2 * self.teams * self.stages + 1) * _BARRIER_BYTES
         return stages + rooms + inbox + _WEIGHT_TABLES_BYTES + scales + barriers
 
+    def blocks_per_sm(self, k: int) -> int:
+        by_registers = SM_REGISTERS // (self.warps * WARP * self.registers)
+        return min(by_registers, SM_SHARED_BYTES // (self.shared_bytes(k) + BLOCK_RESERVED_BYTES))
+
     def fits(self, k: int) -> bool:
         """Whether the kernel can be built for this K."""
-        # A ring of one stage cannot be refilled, and a fused kernel has no ring.
-        refills = not self.fused and self.stages > 1 and self.stages % self.weight_depth == 0
+        # A ring of one stage cannot be refilled.
+        refills = self.stages > 1 and self.stages % self.weight_depth == 0
         return (
             self.slices <= ceil_div(k, CHUNK)
             and (refills or self.slice_chunks(k) <= self.stages)
@@ -109,19 +124,25 @@ class SlicedPlan:
     def scratch_bytes(self, problem: Problem) -> int:
         return 0 if self.fused else self.tiles.scratch_bytes(problem)
 
+    def _prefetched_chunks(self, problem: Problem) -> int:
+        if self.fused:
+            return _PREFETCHED_CHUNKS
+        # The staging kernel's loads and stores would have to queue behind any more.
+        return 0 if self.shared_factors or prefetches_weights(problem) else 1
+
     def steps(self, problem: Problem) -> tuple[Step, ...]:
         shared_bytes = self.shared_bytes(problem.k)
-        prefetches = self.fused or not prefetches_weights(problem)
         kernel = Kernel.of(
             "gemm_sliced",
             fused=self.fused,
+            live_tokens=self.tokens,
             shared_factors=self.shared_factors,
             features=self.features,
             teams=self.teams,
             cluster_blocks=self.cluster_blocks,
             stages=self.stages,
             weight_depth=self.weight_depth,
-            prefetch_chunks=_PREFETCHED_CHUNKS if prefetches else 0,
+            prefetch_chunks=self._prefetched_chunks(problem),
             max_registers=self.registers,
             shared_bytes=shared_bytes,
             **self.tiles.macros(problem),
@@ -142,7 +163,8 @@ class PersistentPlan:
     value_bytes: int  # as in Tiles
     tokens: int
     features: int
-    most_blocks: int  # one for each SM
+    most_blocks: int  # one for each SM that a cluster can use
+    cluster_blocks: int = 1  # blocks that split K for a tile of the last round
 
     def _tiles(self, has_tops: bool = True) -> Tiles:
         return Tiles(self.value_bytes, self.tokens, self.value_bytes == 1, has_tops)
@@ -157,10 +179,20 @@ class PersistentPlan:
 
     @property
     def stages(self) -> int:
-        room = BLOCK_SHARED_BYTES - _WEIGHT_TABLES_BYTES
+        room = BLOCK_SHARED_BYTES - _WEIGHT_TABLES_BYTES - _WEIGHT_TABLE_BYTES
         most = min(_MOST_PERSISTENT_STAGES, room // self._stage_bytes)
         # E4M3 chunks take turns in two sets of registers.
         return most - most % 2 if self.value_bytes == 1 else most
+
+    def fits(self, k: int) -> bool:
+        """Whether K can be split evenly, between tiles of scales."""
+        return self.cluster_blocks == 1 or k % (2 * CHUNK * self.cluster_blocks) == 0
+
+    def rounds(self, m: int, n: int) -> tuple[int, bool]:
+        """How many whole tiles the busiest block takes, and whether a split one follows."""
+        rounds, left_over = divmod(self.output_tiles(m, n), self.most_blocks)
+        splits = self.cluster_blocks > 1 and 0 < left_over * self.cluster_blocks <= self.most_blocks
+        return rounds + (left_over > 0 and not splits), splits
 
     def output_tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features)
@@ -170,19 +202,25 @@ class PersistentPlan:
 
     def steps(self, problem: Problem) -> tuple[Step, ...]:
         tiles = self._tiles_for(problem)
-        ring_bytes = round_up(self.stages * self._stage_bytes, _WEIGHT_TABLE_BYTES)
+        ring_bytes = round_up(self.stages * self._stage_bytes + _BARRIER_BYTES, _WEIGHT_TABLE_BYTES)
         shared_bytes = ring_bytes + _WEIGHT_TABLES_BYTES
         kernel = Kernel.of(
             "gemm_persistent",
             features=self.features,
+            cluster_blocks=self.cluster_blocks,
+            prefetch_chunks=0 if prefetches_weights(problem) else _PREFETCHED_CHUNKS,
             stages=self.stages,
             shared_bytes=shared_bytes,
             **tiles.macros(problem),
             **operand_macros(problem),
         )
-        grid = min(self.output_tiles(problem.m, problem.n), self.most_blocks), 1, 1
+        wanted_blocks = self.output_tiles(problem.m, problem.n) * self.cluster_blocks
+        grid = min(wanted_blocks, self.most_blocks), 1, 1
         threads = WARPGROUP_THREADS + self.features // STRIP * WARP
-        return tiles.step(problem), Step(kernel, grid, threads, shared_bytes)
+        # Blocks of the two kernels never share an SM, so the first may take all its memory.
+        return tiles.step(problem).spread_over(self.most_blocks), Step(
+            kernel, grid, threads, shared_bytes, self.cluster_blocks
+        )
 
 
 Plan = ExactPlan | SlicedPlan | PersistentPlan

@@ -14,7 +14,8 @@ STRIP = 16
 PATCH_TOKENS = 8
 _SWIZZLE_ATOM_BYTES = 1024
 _FACTOR_BYTES = 4
-_STRIP_TOPS_BYTES = 32
+_STRIP_TOPS_BYTES = 128
+_TOP_STRIPS, _TOP_SLICES = 2, 4
 _LANE_VALUES = 16
 
 _TILE_WARPS = 8
@@ -52,6 +53,10 @@ class Tiles:
         """In shared memory."""
         return round_up(self.bytes, _SWIZZLE_ATOM_BYTES)
 
+    def packed_bytes(self, count: int) -> int:
+        """Of several in shared memory, with their factors set apart."""
+        return round_up(count * self.bytes, _SWIZZLE_ATOM_BYTES)
+
     def scratch_bytes(self, problem: Problem) -> int:
         tops = round_up(ceil_div(problem.n, STRIP) * _STRIP_TOPS_BYTES, _SWIZZLE_ATOM_BYTES)
         count = ceil_div(problem.m, self.tokens) * ceil_div(problem.k, CHUNK)
@@ -82,5 +87,7 @@ class Tiles:
             **self.macros(problem),
             **input_macros(problem),
         )
-        blocks += self.has_tops * ceil_div(problem.n, STRIP * warps)
+        blocks += self.has_tops * ceil_div(
+            ceil_div(problem.n, _TOP_STRIPS * STRIP) * _TOP_SLICES, warps
+        )
         return Step(kernel, (blocks, 1, 1), warps * WARP, shared_bytes)

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from mxfp4._backends.base import Problem
-from mxfp4._backends.shared import batch_bucket
+from mxfp4._backends.base import Problem, batch_bucket
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._backends.triton.plans import Plan, uses_fp4_units
 from mxfp4._integers import ceil_div

@@ -1,9 +1,9 @@
-// gemm_persistent's main loops: one warp's product over all of K.
+// gemm_persistent's main loops: one warp's product over all of K, or over its share of a split.
 #pragma once
 
 #include "stage_ring.cuh"
 
-template <int kTokens, int kTileStrips, int kStages>
+template <int kTokens, int kTileStrips, int kStages, int kSplitChunks>
 struct TileConsumer {
   using Ring = StageRing<kTokens, kTileStrips, kStages>;
   using Position = typename Ring::Position;
@@ -11,17 +11,22 @@ struct TileConsumer {
   // A chunk's E4M3 sums need registers of their own, so a large tile is multiplied in parts.
   // Parts of 96 are the fastest, but a shorter last one builds well only in a loop, and only under
   // NVRTC 13.0.
+  static constexpr bool kLoops = kChunks > kStages;
   static constexpr bool kUnevenParts =
-      kChunks > kStages&& __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0;
-  static constexpr int kPartTokens = kTokens <= 128                      ? kTokens
-                                     : kTokens % 96 == 0 || kUnevenParts ? 96
-                                                                         : 64;
+      kLoops && __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0;
+  static constexpr int kPartTokens = kTokens <= 160   ? kTokens
+                                     : kTokens <= 224 ? kTokens / 2
+                                     : kUnevenParts   ? 96
+                                                      : 64;
+  // The largest parts run faster if they are promoted before the next chunk is widened.
+  static constexpr bool kWidensLast = kPartTokens > 128;
   static constexpr int kPartPatches = kPartTokens / kPatchTokens;
 
   const Ring& ring;
   const typename Ring::Reader& reader;
   const Strip& strip;
   const Widening& widening;
+  const u32 chunks;  // kChunks or kSplitChunks
 
   // The sums come out in true units but for the weights' rebase.
   void multiply(float4 (&sums)[kPatches]) const {
@@ -39,13 +44,13 @@ struct TileConsumer {
       }
     });
 
-    constexpr int kLastStage = (kChunks - 1) % kStages;
+    const u32 last_stage = (chunks - 1) % kStages;
     if constexpr (kQuantizes) {
-      Factors<kTokens>(ring.tile(kLastStage)).apply(sums);
+      Factors<kTokens>(ring.tile(last_stage) + panel_bytes(kTokens)).apply(sums);
     } else {
       wgmma_await(sums);
     }
-    ring.release(kLastStage);
+    ring.release(last_stage);
   }
 
  private:
@@ -55,17 +60,16 @@ struct TileConsumer {
   static void clear(float4 (&sums)[kPatches]) {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) {
-      const u32 bits =
-          kQuantizes && kChunks <= kStages ? blockIdx.y * (1 + patch / kPartPatches) : 0;
+      const u32 bits = kQuantizes && !kLoops ? blockIdx.y * (1 + patch / kPartPatches) : 0;
       const float zero = __uint_as_float(bits);
       sums[patch] = {zero, zero, zero, zero};
     }
   }
 
   template <typename Step>
-  static void for_each_chunk(Step step) {
+  void for_each_chunk(Step step) const {
 #pragma unroll 1
-    for (int round = 0; round < ceil_div(kChunks, kStages); ++round) {
+    for (int round = 0; round < ceil_div(chunks, kStages); ++round) {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
         if (stage > 0 && is_last({round, stage - 1})) return;
@@ -74,9 +78,10 @@ struct TileConsumer {
     }
   }
 
-  // Only one stage can hold the last chunk, so for the others this is a constant.
-  static bool is_last(Position at) {
-    return at.stage == (kChunks - 1) % kStages && at.round == (kChunks - 1) / kStages;
+  // At most two stages can hold a last chunk, so for the others this is a constant.
+  bool is_last(Position at) const {
+    return (at.stage == (kChunks - 1) % kStages || at.stage == (kSplitChunks - 1) % kStages) &&
+           at.chunk() == chunks - 1;
   }
 
   WeightChunk take(Position at) const {
@@ -95,11 +100,15 @@ struct TileConsumer {
     auto& part_sums = reinterpret_cast<float4(&)[kOwnPatches]>(all_part_sums);
     const Shared rows = ring.tile(at.stage) + panel_bytes(kFirstPatch * kPatchTokens);
     start_panel(part_sums, fragments[at.stage % 2], rows, hidden_false());
-    if (kFirstPatch == 0 && !is_last(at)) take(at.next()).widen(0, fragments[1 - at.stage % 2]);
+    const bool takes_next = kFirstPatch == 0 && !is_last(at);
+    WeightChunk next;
+    if (takes_next) next = take(at.next());
+    if (takes_next && !kWidensLast) next.widen(0, fragments[1 - at.stage % 2]);
     wgmma_await(part_sums);
     if (kLastPart && !is_last(at)) ring.release(at.stage);
 #pragma unroll
     for (int i = 0; i < kOwnPatches; ++i) add_at_once(sums[kFirstPatch + i], part_sums[i]);
+    if (takes_next && kWidensLast) next.widen(0, fragments[1 - at.stage % 2]);
     if constexpr (!kLastPart)
       multiply_e4m3<kFirstPatch + kOwnPatches>(at, fragments, all_part_sums, sums);
   }

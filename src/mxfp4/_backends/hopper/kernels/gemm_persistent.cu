@@ -7,6 +7,7 @@
 // The copies run ahead into the next tile while the consumers store this one. The first warpgroup
 // gives most of its registers to the other two.
 #include "consumer.cuh"
+#include "exchange.cuh"
 #include "output.cuh"
 #include "repair.cuh"
 #include "schedule.cuh"
@@ -16,83 +17,136 @@ constexpr int kTokens = TOKENS;
 constexpr int kPatches = kTokens / kPatchTokens;
 constexpr int kTileStrips = 2 * kWarpgroupWarps;
 constexpr int kStages = STAGES;
-constexpr int kThreads = (kWarpgroupWarps + kTileStrips) * kWarpSize;
+constexpr int kClusterBlocks = CLUSTER_BLOCKS;
+constexpr int kConsumerThreads = kTileStrips * kWarpSize;
+constexpr int kThreads = kWarpgroupWarps * kWarpSize + kConsumerThreads;
 constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
 static_assert(FEATURES == kTileStrips * kStripFeatures);
 
-using Consumer = TileConsumer<kTokens, kTileStrips, kStages>;
+using Schedule = TileSchedule<kTokens, kTileStrips, kClusterBlocks>;
+using Consumer = TileConsumer<kTokens, kTileStrips, kStages, Schedule::kSplitChunks>;
 using Ring = Consumer::Ring;
-using Schedule = TileSchedule<kTokens, kTileStrips>;
+using SplitSums = Exchange<kPatches, kTileStrips, kClusterBlocks>;
+using Writer = PatchWriter<Type::OUTPUT, Type::BIAS>;
 
-// Shared memory holds the ring and then the tables. The planner mirrors this.
-constexpr int kTablesOffset = round_up(Ring::kBytes, sizeof(Table));
+// Shared memory holds the ring, the inbox's barrier and the tables. The planner mirrors this.
+constexpr int kTablesOffset = round_up(Ring::kBytes + kBarrierBytes, sizeof(Table));
 static_assert(kTablesOffset + kTablesBytes <= SHARED_BYTES, "plans.py has an outdated map");
+
+// A split tile is a block's last, so its inbox can take the ring's place.
+inline SplitSums split_sums(Shared base) {
+  static_assert(SplitSums::kInboxBytes <= Ring::kStagesBytes);
+  return {base, base + Ring::kBytes, Schedule::rank()};
+}
+
+inline bool owns(const Schedule& tile, u32 patch) {
+  return !tile.is_split() || SplitSums::owner(patch) == Schedule::rank();
+}
+
+inline void prefetch_first_weights(const Operands& operands) {
+  const Schedule tile(operands);
+  if (PREFETCH_CHUNKS > 0 && tile.running() && lane_index() < kTileStrips) {
+    const u32 chunks = min(tile.chunks(), PREFETCH_CHUNKS);
+    Strip(operands.weights, tile.first_strip() + lane_index())
+        .prefetch(tile.first_chunk(), chunks, chunks);
+  }
+}
 
 inline void produce(const Operands& operands, Ring ring, u32 warp) {
 #pragma unroll 1
   for (Schedule tile(operands); tile.running(); tile.advance(), ring.finish_tile()) {
     if (warp == 0) {
-      ring.copy_activations(staged_tile<kTokens>(operands, tile.token_tile(), 0));
+      ring.copy_activations(staged_tile<kTokens>(operands, tile.token_tile(), tile.first_chunk()),
+                            tile.chunks());
     } else {
-      ring.copy_weights(operands.weights, tile.first_strip(), warp - 1);
+      ring.copy_weights(operands.weights, tile.first_strip(), warp - 1, tile.first_chunk(),
+                        tile.chunks());
     }
   }
   ring.drain();
 }
 
-// A wide feature spoils all of a warp's patches, and a few at once share the work on its weights.
-inline void repair(const Operands& operands, u32 strip, u32 first_token, float4* sums) {
-  constexpr int kGroup = 4;
-  static_assert(kPatches % kGroup == 0);
-#pragma unroll 1
-  for (int patch = 0; patch < kPatches; ++patch) {
-    if (!needs_repair(sums[patch])) continue;
-    const u32 token = first_token + patch * kPatchTokens;
-    if (patch % kGroup == 0 && needs_repair(sums[patch + 1])) {
-      repair_patches<Type::INPUT, kGroup>(operands, strip, token, 0, kChunks, sums + patch);
-      patch += kGroup - 1;
-    } else {
-      repair_patches<Type::INPUT>(operands, strip, token, 0, kChunks, sums + patch);
-    }
-  }
-}
+// Rounds take the bits of a word in turn. A shared bit costs only a needless look at a tile.
+inline u32 round_bit(u32 round) { return 1 << round % 32; }
 
-inline void consume(const Operands& operands, Shared base, u32 strip_in_tile) {
+// Returns the bits of the rounds in which this lane stored a sum that was not finite.
+inline u32 consume(const Operands& operands, Shared base, u32 strip_in_tile) {
   Ring ring(base);
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) ring.release(stage);
   const Ring::Reader reader = ring.reader(strip_in_tile);
-  // In a narrower scope, the compiler would have a chunk's sums share this, and so leave registers.
-  float4 copy[kPatches];
-  Schedule tile(operands);
+  Schedule next(operands);
   auto load_tops = [&] {
-    if (!kRebasesWeights || !tile.running()) return Pair{};
-    return *staged_tops(operands, min(tile.first_strip() + strip_in_tile, kStrips - 1));
+    if (!kRebasesWeights || !next.running()) return uint4{};
+    return *staged_tops(operands, min(next.first_strip() + strip_in_tile, kStrips - 1));
   };
-  Pair tops = load_tops();
+  uint4 tops = load_tops();
+  u32 spoilt_rounds = 0;
 #pragma unroll 1
-  while (tile.running()) {
-    const Widening widening(tops, base + kTablesOffset);
+  for (u32 round = 0; next.running(); ++round, ring.finish_tile()) {
+    const Schedule tile = next;
+    const Widening widening(largest_tops(tops), base + kTablesOffset);
     const u32 strip = tile.first_strip() + strip_in_tile;
     float4 sums[kPatches];
-    Consumer{ring, reader, Strip(operands.weights, strip), widening}.multiply(sums);
+    Consumer{ring, reader, Strip(operands.weights, strip), widening, tile.chunks()}.multiply(sums);
 
-    const u32 first_token = tile.first_token();
-    PatchWriter<Type::OUTPUT, Type::BIAS> writer(operands, strip, first_token);
+    Writer writer(operands, strip, tile.first_token());
     writer.load_bias();
-    tile.advance(), ring.finish_tile();
+    next.advance();
     tops = load_tops();
-    if (__builtin_expect(restore(sums, widening), false) && strip < kStrips) {
-      // Indexing the copy at run time puts it in local memory, which frees the registers.
-#pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch) copy[patch] = sums[patch];
-      repair(operands, strip, first_token, copy);
-#pragma unroll 1
-      for (int patch = 0; patch < kPatches; ++patch) writer.store(patch, copy[patch]);
-    } else {
-#pragma unroll
-      for (int patch = 0; patch < kPatches; ++patch) writer.store(patch, sums[patch]);
+    if constexpr (kClusterBlocks > 1) {
+      if (tile.is_split()) split_sums(base).add_up(strip_in_tile, sums);
     }
+    float4 total = {};
+#pragma unroll
+    for (int patch = 0; patch < kPatches; ++patch) {
+      if (!owns(tile, patch)) continue;
+      const float4 restored = widening.restore(sums[patch]);
+      writer.store(patch, restored);
+      add_to(total, restored);
+    }
+    if (!all_finite(total)) spoilt_rounds |= round_bit(round);
+  }
+  return spoilt_rounds;
+}
+
+inline bool any_consumer(bool flag) {
+  return sync_threads_or(Ring::kNextNamedBarrier, kConsumerThreads, flag);
+}
+
+// A wide token spoils a patch of every strip, and a wide feature every patch of one. Dealing runs
+// of patches along the diagonals shares either among all the warps.
+inline void repair_tile(const Operands& operands, const Schedule& tile, u32 warp) {
+  constexpr int kRun = ceil_div(kPatches, kTileStrips);
+#pragma unroll 1
+  for (u32 step = 0; step < kTileStrips; ++step) {
+    const u32 strip = tile.first_strip() + (warp + step) % kTileStrips, first_patch = step * kRun;
+    const u32 first_token = tile.first_token() + first_patch * kPatchTokens;
+    const Writer writer(operands, strip, first_token);
+    u32 spoilt = 0;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const bool own = first_patch + i < kPatches && owns(tile, first_patch + i);
+      spoilt |= u32(own && needs_repair(writer.stored(i))) << i;
+    }
+    if (kRun > 1 && spoilt == (1 << kRun) - 1) {
+      // These share the work on the weights.
+      repair_output<Type::INPUT, kRun, Writer>(operands, strip, first_token);
+      continue;
+    }
+#pragma unroll 1
+    for (int i = 0; i < kRun; ++i) {
+      if (spoilt >> i & 1)
+        repair_output<Type::INPUT, 1, Writer>(operands, strip, first_token + i * kPatchTokens);
+    }
+  }
+}
+
+inline void repair(const Operands& operands, u32 warp, u32 spoilt_rounds) {
+  Schedule tile(operands);
+#pragma unroll 1
+  for (u32 round = 0; tile.running(); ++round, tile.advance()) {
+    if (any_consumer(spoilt_rounds & round_bit(round))) repair_tile(operands, tile, warp);
   }
 }
 
@@ -101,8 +155,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(kSwizzleAtomBytes) u8 shared_memory[];
   const Shared base = shared_address(shared_memory);
   const u32 warp = warp_index();
+  if (kClusterBlocks > 1 && threadIdx.x == 0) split_sums(base).init_barrier();
   if (warp == 0) Ring(base).init_barriers();
   fill_tables<kThreads>(base + kTablesOffset, warp);
+  if (warp == kWarpgroupWarps - 1) prefetch_first_weights(operands);
   __syncthreads();
   await_predecessor();
   release_successor();
@@ -112,6 +168,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (warp <= Ring::kWeightWarps) produce(operands, Ring(base), warp);
   } else {
     take_registers<kConsumerRegisters>();
-    consume(operands, base, warp - kWarpgroupWarps);
+    const u32 spoilt_rounds = consume(operands, base, warp - kWarpgroupWarps);
+    if (kRebasesWeights && __builtin_expect(any_consumer(spoilt_rounds), false)) {
+      repair(operands, warp - kWarpgroupWarps, spoilt_rounds);
+    }
   }
 }

@@ -19,12 +19,15 @@ constexpr Type kInput = Type::INPUT;
 constexpr bool kFused = FUSED;
 constexpr bool kSharedFactors = SHARED_FACTORS;  // whether stage_rows wrote the tiles
 constexpr int kTokens = TOKENS;
+// A fused kernel for the smallest batches quantises fewer tokens than its tiles have room for.
+constexpr int kLiveTokens = LIVE_TOKENS;
 constexpr int kTeamWarps = FEATURES / kStripFeatures;
 constexpr int kTeams = TEAMS;
 constexpr int kClusterBlocks = CLUSTER_BLOCKS;
 constexpr int kStages = STAGES;
 constexpr int kWeightDepth = WEIGHT_DEPTH;
 static_assert(kTeamWarps % kWarpgroupWarps == 0);
+static_assert(kLiveTokens == kTokens || (kFused && kTokens == kPatchTokens));
 
 constexpr int kPatches = kTokens / kPatchTokens;
 constexpr int kTeamThreads = kTeamWarps * kWarpSize;
@@ -35,16 +38,16 @@ using TeamSlice = Slice<kClusterBlocks * kTeams>;
 // The main loop is unrolled over a round of stages, so that both rings have constant addresses.
 constexpr int kRounds = ceil_div(TeamSlice::kLongest, kStages);
 static_assert(TeamSlice::kShortest > 0);
-static_assert(kRounds == 1 || (!kFused && kStages > 1 && kStages % kWeightDepth == 0));
+static_assert(kRounds == 1 || (kStages > 1 && kStages % kWeightDepth == 0));
 
-using Fused = FusedTiles<kInput, kTokens, kStages, kTeamThreads>;
+using Fused = FusedTiles<kInput, TeamSlice, kTokens, kLiveTokens, kTeamThreads>;
 using Staged = StagedTiles<TeamSlice, kTokens, kStages, kTeamThreads>;
 using Stream = WeightStream<TeamSlice, kWeightDepth>;
 using Writer = PatchWriter<Type::OUTPUT, Type::BIAS>;
 
 // Byte offsets into shared memory. The planner mirrors this map.
 namespace memory {
-constexpr int kTeamStagesBytes = kStages * padded_tile_bytes(kTokens);
+constexpr int kTeamStagesBytes = kFused ? Fused::kBytes : Staged::kBytes;
 // A warp's own room holds its weight ring, and afterwards its partial sums.
 constexpr int kRoomBytes = round_up(kPatches * kPatchBytes > kWeightDepth * kStripChunkBytes
                                         ? kPatches * kPatchBytes
@@ -75,19 +78,19 @@ struct Place {
         warp_in_team(warp - team * kTeamWarps),
         rank(blockIdx.x % kClusterBlocks),
         token_tile((blockIdx.z * gridDim.x + blockIdx.x) / kClusterBlocks),
-        first_token(token_tile * kTokens),
+        first_token(token_tile * kLiveTokens),
         strip(blockIdx.y * kTeamWarps + warp_in_team),
         slice(rank * kTeams + team) {}
 };
 
 // The FP8 tensor cores keep only 14 bits of a sum, so every chunk's is promoted to float32.
-inline void promote(Shared tile, float4 (&chunk_sums)[kPatches], float4 (&sums)[kPatches]) {
+inline void promote(Shared factors, float4 (&chunk_sums)[kPatches], float4 (&sums)[kPatches]) {
   wgmma_await(chunk_sums);
   if constexpr (kSharedFactors) {
 #pragma unroll
     for (int patch = 0; patch < kPatches; ++patch) add_at_once(sums[patch], chunk_sums[patch]);
   } else {
-    Factors<kTokens>(tile).promote(chunk_sums, sums);
+    Factors<kTokens>(factors).promote(chunk_sums, sums);
   }
 }
 
@@ -111,10 +114,10 @@ inline void multiply(const Tiles& tiles, Stream& weights, const Place& place, Re
         if (more) chunk = weights.take(index + 1, (stage + 1) % kWeightDepth);
       };
       if (kQuantizes) take_next();
-      const Shared tile = tiles.acquire(round, stage);
+      const Shared tile = tiles.acquire(index, round, stage);
       if constexpr (kQuantizes) {
         start_panel(chunk_sums, fragments[0], tile, false);
-        promote(tile, chunk_sums, sums);
+        promote(tiles.factors(index, stage), chunk_sums, sums);
       } else {
         start_panel(sums, fragments[0], tile, true);
         chunk.widen(1, fragments[kPanels - 1]);
@@ -135,8 +138,8 @@ __noinline__ void repair(const Operands& operands, u32 strip, u32 first_token, T
   for (int patch = 0; patch < kPatches; ++patch) {
     float4& stored = shared_at<float4>(partials + patch * kPatchBytes);
     if (!needs_repair(stored)) continue;
-    repair_patches<kInput>(operands, strip, first_token + patch * kPatchTokens, slice.first,
-                           slice.end(), &stored);
+    repair_sums<kInput>(operands, strip, first_token + patch * kPatchTokens, slice.first,
+                        slice.end(), stored);
   }
 }
 
@@ -191,11 +194,13 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
   const Shared room = base + memory::kRooms + place.warp * memory::kRoomBytes;
   if (PREFETCH_CHUNKS > 0 && place.token_tile == 0 && elect_one()) {
     const u32 chunks = min(place.slice.size, PREFETCH_CHUNKS);
-    strip.prefetch(place.slice.first, chunks, kFused ? chunks : place.slice.size);
+    strip.prefetch(place.slice.first, chunks, kFused && kRounds == 1 ? chunks : place.slice.size);
   }
   Stream weights(strip, place.slice, room,
                  base + memory::kScales + place.warp * Stream::kScalesBytes);
-  Writer writer(operands, place.strip, place.first_token);
+  Writer writer(operands, place.strip, place.first_token,
+                kLiveTokens < kTokens ? min(operands.x.tokens, place.first_token + kLiveTokens)
+                                      : operands.x.tokens);
 
   auto set_up = [&] {
     const Shared inbox_barrier = base + memory::kInboxBarrier;
@@ -231,22 +236,26 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
       sync_threads(1 + place.team, kTeamThreads);
     };
     multiply(tiles, weights, place, publish_tiles, sums);
+    if constexpr (kLiveTokens < kTokens) keep_tokens<kLiveTokens>(sums[0]);
   } else {
     const Staged tiles(operands, place.token_tile, place.slice, stages,
                        base + memory::kTileBarriers + place.team * Staged::kBarriersBytes,
                        place.warp_in_team == 0);
     tiles.init_barriers();
     set_up();
-    // The staging kernel releases us before its own wait, so not even the weights are safe to read
-    // yet.
+    // stage_rows releases us after its own wait, which makes the weights safe to read already.
+    // stage_tiles does so before.
+    constexpr bool kEarlyWeights = kSharedFactors;
+    if (kEarlyWeights) weights.start(), weights.find_tops(base + memory::kTables);
     await_predecessor();
     release_successor();
-    weights.start();
+    if (!kEarlyWeights) weights.start();
     tiles.start();
     writer.load_bias();
-    weights.find_tops(base + memory::kTables);
+    if (!kEarlyWeights) weights.find_tops(base + memory::kTables);
     multiply(tiles, weights, place, [] {}, sums);
-    if constexpr (kSharedFactors) Factors<kTokens>(tiles.any_tile()).apply(sums);
+    // Once all chunks have been acquired, no copy is under way.
+    if constexpr (kSharedFactors) Factors<kTokens>(tiles.factors(0, 0)).apply(sums);
   }
 
   const Shared partials = room + lane_index() * sizeof(float4);

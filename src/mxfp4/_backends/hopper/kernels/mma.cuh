@@ -32,6 +32,13 @@ inline void add_at_once(float4& sum, float4 term) {
   asm volatile("" : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w));
 }
 
+// Clears a patch's tokens from kTokens on.
+template <int kTokens>
+inline void keep_tokens(float4& sums) {
+  if (2 * index_in_quad() >= kTokens) sums.x = sums.z = 0;
+  if (2 * index_in_quad() + 1 >= kTokens) sums.y = sums.w = 0;
+}
+
 inline void add_scaled(float4& sum, float4 term, float factor) {
   sum = {fmaf(term.x, factor, sum.x), fmaf(term.y, factor, sum.y), fmaf(term.z, factor, sum.z),
          fmaf(term.w, factor, sum.w)};
@@ -90,22 +97,33 @@ enum class Cores { kE4m3, kBf16, kFp16 };
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
 #define SUMS_48(i) SUMS_32(i), SUMS_16(i + 4)
 #define SUMS_64(i) SUMS_32(i), SUMS_32(i + 4)
+#define SUMS_72(i) SUMS_64(i), SUMS_8(i + 8)
+#define SUMS_80(i) SUMS_64(i), SUMS_16(i + 8)
 #define SUMS_96(i) SUMS_64(i), SUMS_32(i + 8)
+#define SUMS_112(i) SUMS_96(i), SUMS_16(i + 12)
 #define SUMS_128(i) SUMS_64(i), SUMS_64(i + 8)
+#define SUMS_144(i) SUMS_128(i), SUMS_16(i + 16)
+#define SUMS_160(i) SUMS_128(i), SUMS_32(i + 16)
 #define SUMS_192(i) SUMS_128(i), SUMS_64(i + 16)
+#define SUMS_224(i) SUMS_128(i), SUMS_96(i + 16)
 #define SUMS_256(i) SUMS_128(i), SUMS_128(i + 16)
 #define NAMES_8 "%6,%7,%8,%9"
 #define NAMES_16 NAMES_8 ",%10,%11,%12,%13"
 #define NAMES_32 NAMES_16 ",%14,%15,%16,%17,%18,%19,%20,%21"
 #define NAMES_48 NAMES_32 ",%22,%23,%24,%25,%26,%27,%28,%29"
 #define NAMES_64 NAMES_48 ",%30,%31,%32,%33,%34,%35,%36,%37"
-#define NAMES_96 NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53"
-#define NAMES_128 NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69"
-#define NAMES_192 NAMES_128 ",%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85" \
-  ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101"
-#define NAMES_256 NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113" \
-  ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129" \
-  ",%130,%131,%132,%133"
+#define NAMES_72 NAMES_64 ",%38,%39,%40,%41"
+#define NAMES_80 NAMES_72 ",%42,%43,%44,%45"
+#define NAMES_96 NAMES_80 ",%46,%47,%48,%49,%50,%51,%52,%53"
+#define NAMES_112 NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61"
+#define NAMES_128 NAMES_112 ",%62,%63,%64,%65,%66,%67,%68,%69"
+#define NAMES_144 NAMES_128 ",%70,%71,%72,%73,%74,%75,%76,%77"
+#define NAMES_160 NAMES_144 ",%78,%79,%80,%81,%82,%83,%84,%85"
+#define NAMES_192 NAMES_160 ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101"
+#define NAMES_224 NAMES_192 \
+  ",%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117"
+#define NAMES_256 NAMES_224 \
+  ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133"
 #define WGMMA(tokens, depth_and_types, layout)                                                  \
   asm volatile("{ .reg .pred accumulate; setp.ne.b32 accumulate, %5, 0;\n"                      \
                "wgmma.mma_async.sync.aligned.m64n" #tokens depth_and_types                      \
@@ -125,8 +143,14 @@ DEFINE_WGMMA(16)
 DEFINE_WGMMA(32)
 DEFINE_WGMMA(48)
 DEFINE_WGMMA(64)
+DEFINE_WGMMA(72)
+DEFINE_WGMMA(80)
 DEFINE_WGMMA(96)
+DEFINE_WGMMA(112)
 DEFINE_WGMMA(128)
+DEFINE_WGMMA(144)
+DEFINE_WGMMA(160)
 DEFINE_WGMMA(192)
+DEFINE_WGMMA(224)
 DEFINE_WGMMA(256)
 // clang-format on

@@ -7,9 +7,12 @@ template <Type kOutput, Type kBias>
 class PatchWriter {
  public:
   PatchWriter(const Operands& operands, int strip, int first_token)
+      : PatchWriter(operands, strip, first_token, operands.x.tokens) {}
+
+  PatchWriter(const Operands& operands, int strip, int first_token, int end_token)
       : operands_(operands), feature_(strip * kPatchFeatures + 2 * quad_index()) {
     const int token = first_token + 2 * index_in_quad();
-    tokens_left_ = feature_ < kFeatures ? max(int(operands.x.tokens) - token, 0) : 0;
+    tokens_left_ = feature_ < kFeatures ? max(end_token - token, 0) : 0;
     first_ = operands.out.values + (i64(token) * kFeatures + feature_) * kValueBytes;
     pin(tokens_left_), pin(first_);
   }
@@ -17,26 +20,50 @@ class PatchWriter {
   // Apart from store(), so that a kernel can hide the load behind its main loop.
   void load_bias() { bias_ = {bias_of(feature_), bias_of(feature_ + 1)}; }
 
-  void store(int patch, float4 sums) const {
-    store_token(patch * kPatchTokens, sums.x, sums.z);
-    store_token(patch * kPatchTokens + 1, sums.y, sums.w);
+  void store(int patch, float4 sums) const { store_as_is(patch, with_bias(sums)); }
+
+  float4 with_bias(float4 sums) const {
+    if (kBias != Type::kNone) add_to(sums, {bias_.x, bias_.x, bias_.y, bias_.y});
+    return sums;
+  }
+
+  void store_as_is(int patch, float4 values) const {
+    store_token(patch * kPatchTokens, values.x, values.z);
+    store_token(patch * kPatchTokens + 1, values.y, values.w);
+  }
+
+  // Reads a patch back, with zeros where it lies outside the output.
+  float4 stored(int patch) const {
+    const u32 step = patch * kPatchTokens;
+    return {stored(step, 0), stored(step + 1, 0), stored(step, 1), stored(step + 1, 1)};
   }
 
  private:
   static constexpr int kValueBytes = kOutput == Type::kFp32 ? 4 : 2;
 
+  template <Type kType>
+  static float value_at(const u8* values, int index) {
+    if (kType == Type::kFp32) return reinterpret_cast<const float*>(values)[index];
+    const u16 bits = reinterpret_cast<const u16*>(values)[index];
+    return kType == Type::kFp16 ? fp16_to_float(bits) : __uint_as_float(u32(bits) << 16);
+  }
+
   float bias_of(int feature) const {
     if (kBias == Type::kNone || feature >= kFeatures) return 0;
-    if (kBias == Type::kFp32) return reinterpret_cast<const float*>(operands_.out.bias)[feature];
-    const u16 bits = reinterpret_cast<const u16*>(operands_.out.bias)[feature];
-    return kBias == Type::kFp16 ? fp16_to_float(bits) : __uint_as_float(u32(bits) << 16);
+    return value_at<kBias>(operands_.out.bias, feature);
+  }
+
+  u8* token_at(u32 step) const { return first_ + u64(step) * (kFeatures * kValueBytes); }
+
+  float stored(u32 step, int second) const {
+    const bool inside = step < tokens_left_ && feature_ + second < kFeatures;
+    return inside ? value_at<kOutput>(token_at(step), second) : 0;
   }
 
   void store_token(u32 step, float first, float second) const {
     const bool has_first = step < tokens_left_;
     const bool has_second = has_first && feature_ + 1 < kFeatures;
-    if (kBias != Type::kNone) first += bias_.x, second += bias_.y;
-    u8* to = first_ + u64(step) * (kFeatures * kValueBytes);
+    u8* to = token_at(step);
     if constexpr (kOutput == Type::kFp32) {
       if (has_first) reinterpret_cast<float*>(to)[0] = first;
       if (has_second) reinterpret_cast<float*>(to)[1] = second;

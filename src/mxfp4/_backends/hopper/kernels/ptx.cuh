@@ -193,6 +193,17 @@ inline void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Also says whether any of the threads brought a true flag.
+inline bool sync_threads_or(int barrier, int threads, bool flag) {
+  u32 any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(barrier), "r"(threads), "r"(u32(flag))
+      : "memory");
+  return any;
+}
+
 // ---- Transaction barriers ----
 
 constexpr int kBarrierBytes = 8;

@@ -18,19 +18,33 @@ inline bool restore(float4 (&sums)[kPatches], const Widening& widening) {
 
 inline bool needs_repair(float4 patch) { return __any_sync(kAllLanes, !all_finite(patch)); }
 
-// Replaces every sum of some patches that is not finite with the exact path's. That covers operands
-// too wide for a rebase, overflow in rebased units, and true NaNs, which stay. Finite sums are
-// kept, so that no token's result depends on its neighbours.
-template <Type kInput, int kPatches = 1>
-inline void repair_patches(const Operands& operands, u32 strip, u32 first_token, u32 first_chunk,
-                           u32 end_chunk, float4* stored) {
-  float4 sums[1][kPatches] = {};
-  add_exact_product<kInput, kQuantizes>(operands, strip, first_token, first_chunk, end_chunk, sums);
+// The exact path covers operands too wide for a rebase, overflow in rebased units, and true NaNs,
+// which stay. Finite sums are kept, so that no token's result depends on its neighbours.
+inline float4 finite_or(float4 fast, float4 exact) {
+  return {isfinite(fast.x) ? fast.x : exact.x, isfinite(fast.y) ? fast.y : exact.y,
+          isfinite(fast.z) ? fast.z : exact.z, isfinite(fast.w) ? fast.w : exact.w};
+}
+
+// Repairs a patch of partial sums.
+template <Type kInput>
+inline void repair_sums(const Operands& operands, u32 strip, u32 first_token, u32 first_chunk,
+                        u32 end_chunk, float4& stored) {
+  float4 exact[1][1] = {};
+  add_exact_product<kInput, kQuantizes>(operands, strip, first_token, first_chunk, end_chunk,
+                                        exact);
   __syncwarp();  // also has the compiler read `stored` again, and not keep it in registers
+  stored = finite_or(stored, exact[0][0]);
+}
+
+// Repairs a run of patches where they were stored.
+template <Type kInput, int kPatches, typename Writer>
+inline void repair_output(const Operands& operands, u32 strip, u32 first_token) {
+  float4 exact[1][kPatches] = {};
+  add_exact_product<kInput, kQuantizes>(operands, strip, first_token, 0, kChunks, exact);
+  Writer writer(operands, strip, first_token);
+  writer.load_bias();
 #pragma unroll
   for (int patch = 0; patch < kPatches; ++patch) {
-    const float4 fast = stored[patch], exact = sums[0][patch];
-    stored[patch] = {isfinite(fast.x) ? fast.x : exact.x, isfinite(fast.y) ? fast.y : exact.y,
-                     isfinite(fast.z) ? fast.z : exact.z, isfinite(fast.w) ? fast.w : exact.w};
+    writer.store_as_is(patch, finite_or(writer.stored(patch), writer.with_bias(exact[0][patch])));
   }
 }

@@ -16,10 +16,12 @@ class StageRing {
       round_up(kScales + kTileStrips / 2 * kScaleTileBytes, kSwizzleAtomBytes);
 
  public:
-  static constexpr int kBytes = kStages * (kStageBytes + kBarrierBytes);
+  static constexpr int kStagesBytes = kStages * kStageBytes;
+  static constexpr int kBytes = kStagesBytes + kStages * kBarrierBytes;
   static constexpr int kWeightWarps = 2;
   static constexpr int kFirstNamedBarrier = 1;  // 0 is __syncthreads()
-  static_assert(kFirstNamedBarrier + kStages <= kNamedBarriers);
+  static constexpr int kNextNamedBarrier = kFirstNamedBarrier + kStages;
+  static_assert(kNextNamedBarrier < kNamedBarriers);
 
   explicit StageRing(Shared base) : base_(base) {}
 
@@ -81,10 +83,10 @@ class StageRing {
     for (int stage = 0; stage < kStages; ++stage) await_empty(stage);
   }
 
-  void copy_activations(const u8* tiles) const {
-    for_each_position([&](Position at) {
+  void copy_activations(const u8* tiles, u32 chunks) const {
+    for_each_position(chunks, [&](Position at) {
       // Every chunk has the same factors, and the consumers read the last one's.
-      const bool last = at.chunk() == kChunks - 1;
+      const bool last = at.chunk() == chunks - 1;
       const u32 bytes = last ? tile_bytes(kTokens) : kPanels * panel_bytes(kTokens);
       await_empty(at.stage);
       if (elect_one()) {
@@ -97,7 +99,8 @@ class StageRing {
   }
 
   // Strips beyond the last are filled with zeros.
-  void copy_weights(const Weights& weights, u32 tile_strip, u32 weight_warp) const {
+  void copy_weights(const Weights& weights, u32 tile_strip, u32 weight_warp, u32 first_chunk,
+                    u32 chunks) const {
     constexpr int kOwnStrips = kTileStrips / kWeightWarps;
     constexpr int kTileLanes = kScaleTileBytes / kBlockBytes;
     static_assert(kOwnStrips / 2 * kTileLanes == kWarpSize, "a warp copies its scales at once");
@@ -110,7 +113,9 @@ class StageRing {
                        lane_index() % kTileLanes * kBlockBytes;
     const u32 codes_to = kCodes + own * kStripChunkBytes + StagedStrip::write_offset();
     const u32 scales_to = kScales + own / 2 * kScaleTileBytes + lane_index() * kBlockBytes;
-    for_each_position([&](Position at) {
+    codes += first_chunk * kStripChunkBytes;
+    scales += first_chunk / kScaleTileChunks * kScaleTileBytes;
+    for_each_position(chunks, [&](Position at) {
       const u32 chunk = at.chunk();
       await_empty(at.stage);
 #pragma unroll
@@ -129,17 +134,18 @@ class StageRing {
  private:
   static constexpr int kEmptyThreads = (kTileStrips + kWeightWarps + 1) * kWarpSize;
 
-  Shared full(u32 stage) const { return base_ + kStages * kStageBytes + stage * kBarrierBytes; }
+  Shared full(u32 stage) const { return base_ + kStagesBytes + stage * kBarrierBytes; }
 
+  // Only a block's last tile may be split, so those done were whole.
   u32 parity(Position at) const {
     const u32 uses_in_a_tile = kChunks / kStages + (at.stage < kChunks % kStages);
     return (tiles_done_ * uses_in_a_tile + at.round) % 2;
   }
 
   template <typename Action>
-  static void for_each_position(Action action) {
+  static void for_each_position(u32 chunks, Action action) {
 #pragma unroll 1
-    for (u32 chunk = 0; chunk < kChunks; ++chunk)
+    for (u32 chunk = 0; chunk < chunks; ++chunk)
       action(Position{int(chunk / kStages), int(chunk % kStages)});
   }
 

@@ -19,20 +19,29 @@ inline u32 max_across_block(u32 value) {
   return __reduce_max_sync(kAllLanes, of_warp[lane_index() % kWarps]);
 }
 
+// In this order, the GEMM may read its weights as soon as it starts, while this kernel still runs.
+inline void await_operands() {
+  await_predecessor();
+  release_successor();
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     stage_rows(const __grid_constant__ Operands operands) {
-  release_successor();  // as in stage_tiles
-  if (int(blockIdx.x) < top_blocks(kWarps)) return stage_tops<kWarps>(operands);
+  if (int(blockIdx.x) < top_blocks(kWarps)) return stage_tops<kWarps>(operands, await_operands);
   const u32 token = blockIdx.x - top_blocks(kWarps);
   auto first_piece = [](int trip) { return (trip * kThreads + threadIdx.x) * kLanePieces; };
+  PieceReader<Type::INPUT> readers[kTrips];
+#pragma unroll
+  for (int trip = 0; trip < kTrips; ++trip) {
+    readers[trip] = {operands.x, kBlocks, token, first_piece(trip)};
+    readers[trip].prefetch();
+  }
   if (PREFETCH_WEIGHTS) prefetch_weights(operands.weights, top_blocks(kWarps));
-  await_predecessor();
+  await_operands();
 
   Piece pieces[kTrips][kLanePieces];
 #pragma unroll
-  for (int trip = 0; trip < kTrips; ++trip) {
-    PieceReader<Type::INPUT>(operands.x, kBlocks, token, first_piece(trip)).read(pieces[trip]);
-  }
+  for (int trip = 0; trip < kTrips; ++trip) readers[trip].read(pieces[trip]);
   BlockScale scales[kTrips];
   Pair top = 0;
 #pragma unroll
@@ -50,8 +59,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     rebase.encode(pieces[trip], scales[trip], slots);
     u8* tile = staged_tile<kTokens>(operands, token / kTokens, chunk);
     store_slots(tile, piece_offset<kTokens>(token % kTokens, piece), slots);
-    if (piece == 0) {
-      *reinterpret_cast<float*>(tile + factor_offset<kTokens>(token % kTokens)) = rebase.factor();
-    }
+    if (piece == 0) store_factor<kTokens>(tile, token % kTokens, rebase.factor());
   }
 }

@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     stage_tiles(const __grid_constant__ Operands operands) {
   // The GEMM takes longer to launch than this kernel takes to run. It holds back its own successor.
   release_successor();
-  if (int(blockIdx.x) < kTopBlocks) return stage_tops<kWarps>(operands);
+  if (int(blockIdx.x) < kTopBlocks) return stage_tops<kWarps>(operands, await_predecessor);
   const u32 block = blockIdx.x - kTopBlocks;
   const u32 token = block / kPatchBlocks * kPatchTokens + threadIdx.x / kChunkLanes % kPatchTokens;
   const u32 chunk =
@@ -67,7 +67,5 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   } else {
     store_as_lines(tile, token % kTokens, piece, slots);
   }
-  if (kQuantizes && piece == 0) {
-    *reinterpret_cast<float*>(tile + factor_offset<kTokens>(token % kTokens)) = factor;
-  }
+  if (kQuantizes && piece == 0) store_factor<kTokens>(tile, token % kTokens, factor);
 }

@@ -5,11 +5,17 @@
 #include "activations.cuh"
 #include "scratch.cuh"
 
-// The team makes its whole slice's tiles itself, so there is a stage for every chunk.
-template <Type kInput, int kTokens, int kStages, int kTeamThreads>
+// The team makes its whole slice's tiles itself, and keeps them all:
+//
+//     | panels of chunk 0 | of chunk 1 | ... | factors of chunk 0 | of chunk 1 | ...
+//
+// Only a tile's first kLiveTokens are written. The others give sums that mean nothing.
+template <Type kInput, typename SliceType, int kTokens, int kLiveTokens, int kTeamThreads>
 class FusedTiles {
  public:
-  template <typename SliceType>
+  static constexpr int kBytes =
+      round_up(SliceType::kLongest * tile_bytes(kTokens), kSwizzleAtomBytes);
+
   FusedTiles(const Operands& operands, u32 first_token, SliceType slice, Shared stages)
       : rule_carry_(operands.x.rule_carry), stages_(stages) {
     const u32 end_block = min(kBlocks, slice.end() * kChunkBlocks);
@@ -35,27 +41,34 @@ class FusedTiles {
 #pragma unroll
     for (int trip = 0; trip < kTrips; ++trip) {
       const Task t = task(trip);
-      if ((trip + 1) * kTeamThreads > kTasks && t.chunk >= kStages) break;
+      const bool is_partial = (trip + 1) * kTeamThreads > kTasks;
+      const bool is_idle = is_partial && t.chunk >= kSliceChunks;
+      if (is_partial && (kTasks % kWarpSize ? __all_sync(kAllLanes, is_idle) : is_idle)) break;
       u32 slots[kPieceSlots * kLanePieces];
       const float factor = to_slots(pieces_[trip], rule_carry_, slots);
-      const Shared tile = stage(t.chunk);
+      if (is_idle) break;
+      const Shared tile = panels(t.chunk);
 #pragma unroll
       for (int slot = 0; slot < kPieceSlots * kLanePieces; ++slot) {
         shared_at<u32>(tile + (piece_offset<kTokens>(t.token, t.piece) ^ slot * kSlotBytes)) =
             slots[slot];
       }
       if (kQuantizes && t.piece == 0) {
-        shared_at<float>(tile + factor_offset<kTokens>(t.token)) = factor;
+        shared_at<float>(factors(t.chunk, 0) + factor_offset<kTokens>(t.token)) = factor;
       }
     }
   }
 
-  Shared acquire(int, int index) const { return stage(index); }
+  Shared acquire(int index, int, int) const { return panels(index); }
+  Shared factors(int index, int) const {
+    return panels(kSliceChunks) + index * kTokens * sizeof(float);
+  }
   void release(int, int) const {}
 
  private:
+  static constexpr int kSliceChunks = SliceType::kLongest;
   // Lanes take as much of a block as still leaves work for the whole team: that saves shuffles.
-  static constexpr int kPieces = kStages * kTokens * kChunkPieces;
+  static constexpr int kPieces = kSliceChunks * kLiveTokens * kChunkPieces;
   static constexpr int kLanePieces = kPieces > kTeamThreads ? 2 : 1;
   static constexpr int kChunkLanes = kChunkPieces / kLanePieces;
   static constexpr int kTasks = kPieces / kLanePieces;
@@ -67,15 +80,15 @@ class FusedTiles {
 
   static Task task(int trip) {
     const u32 thread = threadIdx.x % kTeamThreads;
-    constexpr int kChunkTasks = kChunkLanes * kTokens;
+    constexpr int kChunkTasks = kChunkLanes * kLiveTokens;
     // Where a trip is whole chunks, spelling that out lets trips share their addresses.
     const u32 whole_chunks = kTeamThreads % kChunkTasks ? 0 : trip * kTeamThreads / kChunkTasks;
     const u32 index = thread + (kTeamThreads % kChunkTasks ? trip * kTeamThreads : 0);
-    return {whole_chunks + index / kChunkTasks, index / kChunkLanes % kTokens,
+    return {whole_chunks + index / kChunkTasks, index / kChunkLanes % kLiveTokens,
             thread % kChunkLanes * kLanePieces};
   }
 
-  Shared stage(int index) const { return stages_ + index * padded_tile_bytes(kTokens); }
+  Shared panels(int index) const { return stages_ + index * kPanels * panel_bytes(kTokens); }
 
   Pair rule_carry_;
   Shared stages_;
@@ -88,6 +101,7 @@ class FusedTiles {
 template <typename SliceType, int kTokens, int kStages, int kTeamThreads>
 class StagedTiles {
  public:
+  static constexpr int kBytes = kStages * padded_tile_bytes(kTokens);
   static constexpr int kBarriersBytes = 2 * kStages * kBarrierBytes;
 
   StagedTiles(const Operands& operands, u32 token_tile, SliceType slice, Shared stages,
@@ -116,13 +130,12 @@ class StagedTiles {
     __syncwarp();
   }
 
-  Shared acquire(int round, int stage) const {
+  Shared acquire(int, int round, int stage) const {
     await_phase(full(stage), round & 1);
     return address(stage);
   }
 
-  // Once all chunks have been acquired, no copy is under way.
-  Shared any_tile() const { return address(0); }
+  Shared factors(int, int stage) const { return address(stage) + panel_bytes(kTokens); }
 
   void release(int round, int stage) const {
     // Every lane arrives for itself, since every lane has read factors.

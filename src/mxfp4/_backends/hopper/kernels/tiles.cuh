@@ -46,7 +46,7 @@ inline u32 piece_offset(u32 token, u32 piece) {
 template <int kTokens>
 inline u32 factor_offset(u32 token) {
   const u32 interleaved = token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
-  return panel_bytes(kTokens) + (kTokens == kPatchTokens ? token : interleaved) * sizeof(float);
+  return (kTokens == kPatchTokens ? token : interleaved) * sizeof(float);
 }
 
 // Turns a lane's pieces of a token's chunk into slots, and returns the chunk's factor if it has
@@ -81,8 +81,7 @@ struct Factors {
   static constexpr int kPatches = kTokens / kPatchTokens;
   float2 of_patch[kPatches];
 
-  explicit Factors(Shared tile) {
-    const Shared first = tile + panel_bytes(kTokens);
+  explicit Factors(Shared first) {
     if constexpr (kTokens == kPatchTokens) {
       of_patch[0] = shared_at<float2>(first + index_in_quad() * sizeof(float2));
     } else {
