@@ -52,15 +52,22 @@ inline void prefetch_first_weights(const Operands& operands) {
   }
 }
 
+// A producer works its addresses out before it waits for the staging kernel.
 inline void produce(const Operands& operands, Ring ring, u32 warp) {
 #pragma unroll 1
   for (Schedule tile(operands); tile.running(); tile.advance(), ring.finish_tile()) {
     if (warp == 0) {
-      ring.copy_activations(staged_tile<kTokens>(operands, tile.token_tile(), tile.first_chunk()),
-                            tile.chunks());
+      const u8* tiles = staged_tile<kTokens>(operands, tile.token_tile(), tile.first_chunk());
+      pin(tiles);
+      await_predecessor();
+      release_successor();
+      ring.copy_activations(tiles, tile.chunks());
     } else {
-      ring.copy_weights(operands.weights, tile.first_strip(), warp - 1, tile.first_chunk(),
-                        tile.chunks());
+      u32 strip = tile.first_strip();
+      pin(strip);
+      // E4M3 tiles come from stage_rows, after which the weights are safe to read already.
+      if (!kQuantizes) await_predecessor();
+      ring.copy_weights(operands.weights, strip, warp - 1, tile.first_chunk(), tile.chunks());
     }
   }
   ring.drain();
@@ -80,6 +87,7 @@ inline u32 consume(const Operands& operands, Shared base, u32 strip_in_tile) {
     if (!kRebasesWeights || !next.running()) return uint4{};
     return *staged_tops(operands, min(next.first_strip() + strip_in_tile, kStrips - 1));
   };
+  await_predecessor();
   uint4 tops = load_tops();
   u32 spoilt_rounds = 0;
 #pragma unroll 1
@@ -160,8 +168,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   fill_tables<kThreads>(base + kTablesOffset, warp);
   if (warp == kWarpgroupWarps - 1) prefetch_first_weights(operands);
   __syncthreads();
-  await_predecessor();
-  release_successor();
 
   if (warp < kWarpgroupWarps) {
     give_up_registers<kProducerRegisters>();
