@@ -9,7 +9,7 @@ import torch
 from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper import Hopper, build, launch, planner
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.plans import SlicedPlan
+from mxfp4._backends.hopper.plans import PersistentPlan, SlicedPlan
 from mxfp4._jit import nvrtc
 from mxfp4._layouts import SHUFFLED
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
@@ -36,6 +36,17 @@ def test_the_chosen_plans_compile_and_keep_to_their_registers(shape, rule):
     problem = Problem(*shape, CUDA, SHUFFLED, rule=rule)
     for step in planner.choose(problem, H100_SMS).steps(problem):
         assert spilled_bytes(step.kernel) <= MOST_SPILLED_BYTES
+
+
+@pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("tokens", "cluster", "k"), [(256, 1, 8192), (256, 1, 2880), (256, 2, 14336), (224, 2, 4096)]
+)
+def test_the_largest_tiles_keep_to_their_registers(tokens, cluster, k, bias_dtype):
+    problem = Problem(1024, 4096, k, CUDA, SHUFFLED, bias_dtype=bias_dtype)
+    gemm = PersistentPlan(1, tokens, 128, H100_SMS, cluster).steps(problem)[-1]
+    # The epilogue of a split may spill a little. Spills in the main loop run to hundreds of bytes.
+    assert spilled_bytes(gemm.kernel) <= 2 * MOST_SPILLED_BYTES
 
 
 @pytest.mark.parametrize("name", SAMPLE_PLANS)

@@ -3,23 +3,27 @@
 
 #include "stage_ring.cuh"
 
+// The largest tiles fill the register file, and only this compiler is known not to spill them.
+constexpr bool kTunedCompiler = __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0;
+
+// A chunk's E4M3 sums need registers of their own, so a large tile is multiplied in parts: as few
+// as fit. A shorter last part builds well only in a loop, and a bias takes the last free registers.
+constexpr int part_tokens(int tokens, bool loops) {
+  if (tokens <= 144) return tokens;
+  if (tokens <= (kTunedCompiler || !loops ? 224 : 192)) return tokens / 2;
+  return kTunedCompiler && loops && Type::BIAS == Type::kNone ? 96 : 64;
+}
+
 template <int kTokens, int kTileStrips, int kStages, int kSplitChunks>
 struct TileConsumer {
   using Ring = StageRing<kTokens, kTileStrips, kStages>;
   using Position = typename Ring::Position;
   static constexpr int kPatches = kTokens / kPatchTokens;
-  // A chunk's E4M3 sums need registers of their own, so a large tile is multiplied in parts.
-  // Parts of 96 are the fastest, but a shorter last one builds well only in a loop, and only under
-  // NVRTC 13.0.
   static constexpr bool kLoops = kChunks > kStages;
-  static constexpr bool kUnevenParts =
-      kLoops && __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0;
-  static constexpr int kPartTokens = kTokens <= 160   ? kTokens
-                                     : kTokens <= 224 ? kTokens / 2
-                                     : kUnevenParts   ? 96
-                                                      : 64;
-  // The largest parts run faster if they are promoted before the next chunk is widened.
-  static constexpr bool kWidensLast = kPartTokens > 128;
+  static constexpr int kPartTokens = part_tokens(kTokens, kLoops);
+  // Widening the next chunk only after the promotion saves a set of fragments. It is also faster
+  // for the largest parts.
+  static constexpr bool kWidensLast = kPartTokens > 128 || (kTokens > 192 && !kTunedCompiler);
   static constexpr int kPartPatches = kPartTokens / kPatchTokens;
 
   const Ring& ring;
@@ -100,7 +104,7 @@ struct TileConsumer {
     auto& part_sums = reinterpret_cast<float4(&)[kOwnPatches]>(all_part_sums);
     const Shared rows = ring.tile(at.stage) + panel_bytes(kFirstPatch * kPatchTokens);
     start_panel(part_sums, fragments[at.stage % 2], rows, hidden_false());
-    const bool takes_next = kFirstPatch == 0 && !is_last(at);
+    const bool takes_next = (kWidensLast ? kLastPart : kFirstPatch == 0) && !is_last(at);
     WeightChunk next;
     if (takes_next) next = take(at.next());
     if (takes_next && !kWidensLast) next.widen(0, fragments[1 - at.stage % 2]);

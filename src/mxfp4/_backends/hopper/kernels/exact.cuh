@@ -102,11 +102,11 @@ struct WeightBlocks {
 
 // Adds the product over some chunks to kRows by kPatches patches. The tensor cores truncate their
 // sums, so each chunk starts from zero and is added with proper rounding.
-template <Type kInput, bool kQuantize, int kRows, int kPatches>
+template <Type kInput, bool kQuantize, int kUnroll = 1, int kRows, int kPatches>
 inline void add_exact_product(const Operands& operands, u32 first_strip, u32 first_token,
                               u32 first_chunk, u32 end_chunk, float4 (&sums)[kRows][kPatches]) {
   using Block = ActivationBlock<kInput, kQuantize>;
-#pragma unroll 1
+#pragma unroll kUnroll
   for (u32 chunk = first_chunk; chunk < end_chunk; ++chunk) {
     WeightBlocks weights[kRows];
 #pragma unroll

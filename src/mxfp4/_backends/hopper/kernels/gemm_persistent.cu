@@ -2,10 +2,12 @@
 //
 //     warp 0         copies activations into the ring that stage_ring.cuh draws
 //     warps 1, 2     copy weights into it
+//     warp 3         sends for the first weights, and leaves
 //     warps 4 to 11  consumers: each multiplies a strip of 16 features by all the tile's tokens
 //
 // The copies run ahead into the next tile while the consumers store this one. The first warpgroup
-// gives most of its registers to the other two.
+// gives most of its registers to the other two. After its last tile, a block repairs what a rebase
+// has spoilt, so that the main loop keeps no registers for that.
 #include "consumer.cuh"
 #include "exchange.cuh"
 #include "output.cuh"
@@ -65,7 +67,7 @@ inline void produce(const Operands& operands, Ring ring, u32 warp) {
     } else {
       u32 strip = tile.first_strip();
       pin(strip);
-      // E4M3 tiles come from stage_rows, after which the weights are safe to read already.
+      // E4M3 tiles come from stage_rows, which starts us only once the weights are safe to read.
       if (!kQuantizes) await_predecessor();
       ring.copy_weights(operands.weights, strip, warp - 1, tile.first_chunk(), tile.chunks());
     }
@@ -76,7 +78,7 @@ inline void produce(const Operands& operands, Ring ring, u32 warp) {
 // Rounds take the bits of a word in turn. A shared bit costs only a needless look at a tile.
 inline u32 round_bit(u32 round) { return 1 << round % 32; }
 
-// Returns the bits of the rounds in which this lane stored a sum that was not finite.
+// Returns the bits of the rounds in which this warp stored a sum that was not finite.
 inline u32 consume(const Operands& operands, Shared base, u32 strip_in_tile) {
   Ring ring(base);
 #pragma unroll
@@ -113,7 +115,7 @@ inline u32 consume(const Operands& operands, Shared base, u32 strip_in_tile) {
       writer.store(patch, restored);
       add_to(total, restored);
     }
-    if (!all_finite(total)) spoilt_rounds |= round_bit(round);
+    if (needs_repair(total)) spoilt_rounds |= round_bit(round);
   }
   return spoilt_rounds;
 }
@@ -122,39 +124,14 @@ inline bool any_consumer(bool flag) {
   return sync_threads_or(Ring::kNextNamedBarrier, kConsumerThreads, flag);
 }
 
-// A wide token spoils a patch of every strip, and a wide feature every patch of one. Dealing runs
-// of patches along the diagonals shares either among all the warps.
-inline void repair_tile(const Operands& operands, const Schedule& tile, u32 warp) {
-  constexpr int kRun = ceil_div(kPatches, kTileStrips);
-#pragma unroll 1
-  for (u32 step = 0; step < kTileStrips; ++step) {
-    const u32 strip = tile.first_strip() + (warp + step) % kTileStrips, first_patch = step * kRun;
-    const u32 first_token = tile.first_token() + first_patch * kPatchTokens;
-    const Writer writer(operands, strip, first_token);
-    u32 spoilt = 0;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      const bool own = first_patch + i < kPatches && owns(tile, first_patch + i);
-      spoilt |= u32(own && needs_repair(writer.stored(i))) << i;
-    }
-    if (kRun > 1 && spoilt == (1 << kRun) - 1) {
-      // These share the work on the weights.
-      repair_output<Type::INPUT, kRun, Writer>(operands, strip, first_token);
-      continue;
-    }
-#pragma unroll 1
-    for (int i = 0; i < kRun; ++i) {
-      if (spoilt >> i & 1)
-        repair_output<Type::INPUT, 1, Writer>(operands, strip, first_token + i * kPatchTokens);
-    }
-  }
-}
-
 inline void repair(const Operands& operands, u32 warp, u32 spoilt_rounds) {
   Schedule tile(operands);
 #pragma unroll 1
   for (u32 round = 0; tile.running(); ++round, tile.advance()) {
-    if (any_consumer(spoilt_rounds & round_bit(round))) repair_tile(operands, tile, warp);
+    if (!any_consumer(spoilt_rounds & round_bit(round))) continue;
+    repair_tile<Type::INPUT, kPatches, kTileStrips, Writer>(
+        operands, tile.first_strip(), tile.first_token(), warp,
+        [&](u32 patch) { return owns(tile, patch); });
   }
 }
 

@@ -198,9 +198,9 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
   }
   Stream weights(strip, place.slice, room,
                  base + memory::kScales + place.warp * Stream::kScalesBytes);
-  Writer writer(operands, place.strip, place.first_token,
-                kLiveTokens < kTokens ? min(operands.x.tokens, place.first_token + kLiveTokens)
-                                      : operands.x.tokens);
+  u32 end_token = operands.x.tokens;
+  if (kLiveTokens < kTokens) end_token = min(end_token, place.first_token + kLiveTokens);
+  Writer writer(operands, place.strip, place.first_token, end_token);
 
   auto set_up = [&] {
     const Shared inbox_barrier = base + memory::kInboxBarrier;

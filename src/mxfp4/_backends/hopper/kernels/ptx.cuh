@@ -141,7 +141,7 @@ inline void take_registers() {
 // ---- Dependent launch ----
 
 // Every kernel is launched while its predecessor in the stream still runs, so none may read or
-// write global memory before this.
+// write global memory before this, unless it knows that no kernel still running touches it.
 inline void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Lets the next kernel be launched. If every kernel called it before its wait, ever more of them

@@ -1,5 +1,6 @@
 // The two ways that activation tiles reach gemm_sliced's shared memory. A source serves one team:
-// the warps that share a slice of K.
+// the warps that share a slice of K. They name a chunk both by its index in the slice and by its
+// round and stage, and each source uses what suits it.
 #pragma once
 
 #include "activations.cuh"

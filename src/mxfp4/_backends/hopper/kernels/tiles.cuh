@@ -43,6 +43,8 @@ inline u32 piece_offset(u32 token, u32 piece) {
 // Two patches' factors are interleaved, so that a lane gets its four in one load:
 //
 //     | token 0 1 8 9 | 2 3 10 11 | 4 5 12 13 | 6 7 14 15 |
+//
+// The offset is from a tile's first factor.
 template <int kTokens>
 inline u32 factor_offset(u32 token) {
   const u32 interleaved = token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
