@@ -13,6 +13,7 @@ SAMPLE_PLANS = {
     "fused-long": (SlicedPlan(1, 16, 128, True, 1, 1, 5, 2, 128), (21, 131, 608)),
     "fused-cluster": (SlicedPlan(1, 16, 64, True, 2, 3, 3, 3, 128), (13, 100, 1824)),
     "fused-one-token": (SlicedPlan(1, 1, 64, True, 2, 2, 4, 4, 128), (3, 70, 4832)),
+    "fused-one-token-short": (SlicedPlan(1, 1, 64, True, 2, 1, 3, 2, 128), (1, 70, 576)),
     "fused-four-tokens": (SlicedPlan(1, 4, 64, True, 1, 1, 4, 2, 128), (6, 70, 1376)),
     "staged": (SlicedPlan(1, 32, 64, False, 1, 1, 2, 2, 128), (300, 77, 1696)),
     "staged-teams": (SlicedPlan(1, 48, 64, False, 4, 1, 3, 3, 112, True), (70, 90, 3104)),

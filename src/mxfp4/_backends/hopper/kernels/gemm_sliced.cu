@@ -236,7 +236,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
       sync_threads(1 + place.team, kTeamThreads);
     };
     multiply(tiles, weights, place, publish_tiles, sums);
-    if constexpr (kLiveTokens < kTokens) keep_tokens<kLiveTokens>(sums[0]);
+    if constexpr (kLiveTokens < kTokens) keep_tokens(sums[0], end_token - place.first_token);
   } else {
     const Staged tiles(operands, place.token_tile, place.slice, stages,
                        base + memory::kTileBarriers + place.team * Staged::kBarriersBytes,

@@ -32,11 +32,11 @@ inline void add_at_once(float4& sum, float4 term) {
   asm volatile("" : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w));
 }
 
-// Clears a patch's tokens from kTokens on.
-template <int kTokens>
-inline void keep_tokens(float4& sums) {
-  if (2 * index_in_quad() >= kTokens) sums.x = sums.z = 0;
-  if (2 * index_in_quad() + 1 >= kTokens) sums.y = sums.w = 0;
+// Clears all but a patch's first tokens. Were the count a constant 1, ptxas would find half of
+// wgmma's results unused, give their registers away, and have to serialise it.
+inline void keep_tokens(float4& sums, u32 count) {
+  if (2 * index_in_quad() >= count) sums.x = sums.z = 0;
+  if (2 * index_in_quad() + 1 >= count) sums.y = sums.w = 0;
 }
 
 inline void add_scaled(float4& sum, float4 term, float factor) {
