@@ -72,7 +72,7 @@ def test_persistent_output_stays_within_ragged_shapes(name, dtype):
 @pytest.mark.parametrize(
     ("chunks", "cluster"), [(1, 1), (2, 1), (4, 1), (5, 1), (6, 1), (7, 1), (4, 2), (8, 2), (8, 4)]
 )
-@pytest.mark.parametrize("tokens", [160, 192, 224, 256])
+@pytest.mark.parametrize("tokens", [144, 160, 176, 192, 208, 224, 256])
 def test_large_tiles_with_and_without_a_loop(tokens, chunks, cluster):
     _, problem = sample("persistent-parts")
     plan = PersistentPlan(1, tokens, 128, 24 if cluster == 4 else 4, cluster)

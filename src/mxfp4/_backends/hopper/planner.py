@@ -23,7 +23,7 @@ from mxfp4._backends.hopper.staging import CHUNK, LONGEST_SHARED_FACTORS_K, PATC
 from mxfp4._backends.hopper.steps import WARP
 from mxfp4._integers import ceil_div, round_up
 
-# mma.cuh has an instruction for each from 8 up. Fewer take part of a tile, in a fused kernel.
+# wgmma.cuh has an instruction for each from 8 up. Fewer take part of a tile, in a fused kernel.
 _SLICED_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128)
 _MOST_RESIDENT_CHUNKS = 8
 _RING_STAGES = (8, 4)
@@ -35,7 +35,7 @@ _MOST_REGISTERS = 224
 _LOOP_REGISTERS, _USUAL_REGISTERS = 72, 80  # beside those for sums: needed, and taken if free
 _MOST_FUSED_LANE_VALUES = 96  # activations wait in registers to be quantised
 
-_PERSISTENT_TOKENS = (64, 80, 96, 128, 144, 160, 192, 224, 256)
+_PERSISTENT_TOKENS = (64, 80, 96, 128, 144, 160, 176, 192, 208, 224, 256)
 _PERSISTENT_CLUSTERS = (1, 2, 4)
 _PERSISTENT_FEATURES = 128
 _LEAST_PERSISTENT_TOKENS = 48

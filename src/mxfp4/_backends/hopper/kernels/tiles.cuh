@@ -13,6 +13,7 @@
 #pragma once
 
 #include "rebase.cuh"
+#include "wgmma.cuh"
 
 constexpr Cores kCores = Cores::CORES;
 constexpr bool kQuantizes = kCores == Cores::kE4m3;
