@@ -89,6 +89,19 @@ def test_a_plan_whose_wgmma_is_serialised_is_passed_over(monkeypatch, tmp_path):
     assert sound.steps(problem)[-1].kernel.file_name in names
     assert starved.steps(problem)[-1].kernel.file_name not in names
 
+    def build_only(problem, plan):
+        plan.steps(problem)[-1].kernel.cubin()
+        return plan
+
     monkeypatch.setattr(Hopper, "plans", planner.ranked)
-    monkeypatch.setattr(launch, "prepare", lambda _, plan: plan)
+    monkeypatch.setattr(launch, "prepare", build_only)
     assert Hopper().prepare(problem) is sound
+
+
+def test_preparing_leaves_building_to_the_launcher(monkeypatch):
+    """It keeps loaded kernels, so a new M need not go back to the disk cache or the compiler."""
+    monkeypatch.setattr(Hopper, "plans", lambda _, problem: planner.ranked(problem, H100_SMS))
+    monkeypatch.setattr(launch, "prepare", lambda _, plan: plan)
+    monkeypatch.setattr(build.Kernel, "cubin", lambda _: pytest.fail("a kernel was built"))
+    problem = Problem(100, 256, 2048, CUDA, SHUFFLED)
+    assert Hopper().prepare(problem) == planner.choose(problem, H100_SMS)

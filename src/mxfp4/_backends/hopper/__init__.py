@@ -1,15 +1,14 @@
 """The back end for NVIDIA's H100 and H200."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from mxfp4._backends.base import Backend, Multiply, Problem
 from mxfp4._backends.hopper import launch, planner
-from mxfp4._backends.hopper.build import Kernel
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import Plan
 from mxfp4._format import FLOAT_DTYPES, Rule
@@ -17,16 +16,20 @@ from mxfp4._jit.nvrtc import SerializedError
 from mxfp4._layouts import SHUFFLED
 from mxfp4._tensor import MXFP4Tensor
 
+T = TypeVar("T")
+
 _CAPABILITY = (9, 0)
 
 
-def _first_sound(problem: Problem, plans: Iterator[Plan]) -> Plan:
+def _first_sound(problem: Problem, plans: Iterator[Plan], build: Callable[[Problem, Plan], T]) -> T:
     """Builds plans until ptxas leaves one's `wgmma` alone. The last plan has none."""
     while True:
-        plan = next(plans)
         with contextlib.suppress(SerializedError):
-            plan.steps(problem)[-1].kernel.cubin()
-            return plan
+            return build(problem, next(plans))
+
+
+def _cubins(problem: Problem, plan: Plan) -> dict[str, bytes]:
+    return {step.kernel.file_name: step.kernel.cubin() for step in plan.steps(problem)}
 
 
 class Hopper(Backend):
@@ -54,7 +57,7 @@ class Hopper(Backend):
         return launch.prepare(problem, plan)
 
     def prepare(self, problem: Problem) -> Multiply:
-        return launch.prepare(problem, _first_sound(problem, self.plans(problem)))
+        return _first_sound(problem, self.plans(problem), launch.prepare)
 
     def rotates(self, problem: Problem) -> bool:
         # Unquantised and rotated, any other type becomes float32, which no tile holds.
@@ -66,11 +69,10 @@ class Hopper(Backend):
     def compile(
         self, target: str, shapes: list[tuple[int, int, int]]
     ) -> Iterator[tuple[str, bytes]]:
-        kernels: list[Kernel] = [launch.SHUFFLE, *map(launch.quantize_kernel, FLOAT_DTYPES)]
+        kernels = launch.SHUFFLE, *map(launch.quantize_kernel, FLOAT_DTYPES)
+        files = {kernel.file_name: kernel.cubin() for kernel in kernels}
         for shape in shapes:
             for rule in ("even", None):
                 problem = Problem(*shape, torch.device("cuda"), SHUFFLED, rule=rule)
-                plan = _first_sound(problem, planner.ranked(problem, H100_SMS))
-                kernels += (step.kernel for step in plan.steps(problem))
-        for kernel in dict.fromkeys(kernels):
-            yield kernel.file_name, kernel.cubin()
+                files |= _first_sound(problem, planner.ranked(problem, H100_SMS), _cubins)
+        yield from files.items()

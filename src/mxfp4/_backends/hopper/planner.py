@@ -39,7 +39,7 @@ _PERSISTENT_TOKENS = (64, 80, 96, 128, 144, 160, 176, 192, 208, 224, 256)
 _PERSISTENT_CLUSTERS = (1, 2, 4)
 _PERSISTENT_FEATURES = 128
 _LEAST_PERSISTENT_TOKENS = 48
-# Beyond this gemm_sliced never wins, and costing it would hold up each new length of a prompt.
+# Beyond this gemm_sliced is not expected to win, and costing it would hold up each new M.
 _MOST_SLICED_OUTPUTS = 1 << 22
 # Shared factors take longer to stage, which pays only for this many tokens and loads of factors.
 _LEAST_SHARED_FACTORS_TOKENS = 64

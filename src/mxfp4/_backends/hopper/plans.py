@@ -218,9 +218,8 @@ class PersistentPlan:
         grid = min(wanted_blocks, self.most_blocks), 1, 1
         threads = WARPGROUP_THREADS + self.features // STRIP * WARP
         # Blocks of the two kernels never share an SM, so the first may take all its memory.
-        return tiles.step(problem).spread_over(self.most_blocks), Step(
-            kernel, grid, threads, shared_bytes, self.cluster_blocks
-        )
+        staging = tiles.step(problem).spread_over(self.most_blocks)
+        return staging, Step(kernel, grid, threads, shared_bytes, self.cluster_blocks)
 
 
 Plan = ExactPlan | SlicedPlan | PersistentPlan
