@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -57,10 +56,5 @@ def first_that_builds(backends: list[Backend], action: Callable[[Backend], T]) -
                 first_time = backend.name not in _warned
                 _warned.add(backend.name)
             if first_time:
-                warnings.warn(
-                    f"mxfp4's {backend.name!r} back end cannot be used, so the slower "
-                    f"{fallback.name!r} is: {error}",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
+                backend.warn_unusable(fallback, error, stacklevel=3)
     return action(backends[-1])

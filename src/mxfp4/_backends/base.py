@@ -1,5 +1,6 @@
 """What a back end is given, and what it must provide."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -78,6 +79,15 @@ class Backend(ABC):
         Each is a frozen dataclass of numbers, whose fields tuning files record.
         """
         return (OnlyPlan(),)
+
+    def warn_unusable(self, fallback: "Backend", error: Exception, stacklevel: int) -> None:
+        """`stacklevel` counts from the caller, as it would for `warnings.warn`."""
+        warnings.warn(
+            f"mxfp4's {self.name!r} back end cannot be used, so the slower "
+            f"{fallback.name!r} is: {error}",
+            RuntimeWarning,
+            stacklevel=stacklevel + 1,
+        )
 
     def tuning_bucket(self, m: int) -> int:
         """A plan that was tuned for one M serves every other in its bucket."""

@@ -117,12 +117,7 @@ class UnprovenBackend(Backend):
                     decided = self.prepare_unchecked(problem, plan)
             except BuildError as error:
                 decided = stand_in
-                warnings.warn(
-                    f"mxfp4's {self.name!r} back end cannot be used, so the slower "
-                    f"{self.stand_in.name!r} is: {error}",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
+                self.warn_unusable(self.stand_in, error, stacklevel=2)
             (decided or stand_in)(*operands)
 
         return multiply

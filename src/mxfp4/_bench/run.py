@@ -15,6 +15,7 @@ from mxfp4._backends import candidates
 from mxfp4._backends.cpu import Cpu, build
 from mxfp4._bench import clocks, peak
 from mxfp4._bench.contestants import Contestant, Inputs, Setting
+from mxfp4._bench.report import shape_label
 from mxfp4._bench.results import Results
 from mxfp4._bench.suites import Shape
 from mxfp4._checks import Activations
@@ -120,7 +121,7 @@ def run(
         expected = functools.cache(functools.partial(_expected, inputs))
         for contestant in contestants:
             announce(shape, contestant.name)
-            label = "{} on {}x{}x{}".format(contestant.name, *shape)
+            label = f"{contestant.name} on {shape_label(shape)}"
             try:
                 measured = _measure(contestant, inputs, expected)
             except Exception as error:

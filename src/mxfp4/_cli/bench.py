@@ -130,7 +130,7 @@ def _run_with_progress(
 
         def announce(shape: Shape, name: str) -> None:
             nonlocal started
-            text = "{}x{}x{} {}".format(*shape, name)
+            text = f"{report.shape_label(shape)} {name}"
             progress.update(task, description=text, completed=started, refresh=True)
             started += 1
             if not console.is_terminal:
