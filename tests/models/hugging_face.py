@@ -16,7 +16,8 @@ def logits(model):
 
 
 def quantized(folder=CHECKPOINTS / "bf16", device="cpu", **options):
-    model = Auto.from_pretrained(folder).to(device)
+    # As mxfp4.from_pretrained does: kernels from the Hub could round differently.
+    model = Auto.from_pretrained(folder, use_kernels=False).to(device)
     mxfp4.nn.quantize_model(model, **options)
     return model
 
