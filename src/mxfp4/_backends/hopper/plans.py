@@ -96,8 +96,8 @@ class SlicedPlan:
     def shared_bytes(self, k: int) -> int:
         tiles = self.tiles
         patches = tiles.tokens // PATCH_TOKENS
-        ring = self.stages * tiles.padded_bytes
-        stages = self.teams * (tiles.packed_bytes(self.slice_chunks(k)) if self.fused else ring)
+        ring = self.stages * tiles.padded_bytes()
+        stages = self.teams * (tiles.padded_bytes(self.slice_chunks(k)) if self.fused else ring)
         room = max(patches * _PATCH_BYTES, self.weight_depth * _STRIP_CHUNK_BYTES)
         rooms = self.warps * round_up(room, _STRIP_CHUNK_BYTES)
         inbox_patches = round_up(patches * self.features // STRIP, self.cluster_blocks)
@@ -175,10 +175,11 @@ class PersistentPlan:
     @property
     def _stage_bytes(self) -> int:
         weights = self.features // STRIP * (_STRIP_CHUNK_BYTES + _STRIP_SCALE_BYTES)
-        return self._tiles().padded_bytes + weights + _BARRIER_BYTES
+        return self._tiles().padded_bytes() + weights + _BARRIER_BYTES
 
     @property
     def stages(self) -> int:
+        # The inbox's barrier and the tables' alignment take up to one table more.
         room = BLOCK_SHARED_BYTES - _WEIGHT_TABLES_BYTES - _WEIGHT_TABLE_BYTES
         most = min(_MOST_PERSISTENT_STAGES, room // self._stage_bytes)
         # E4M3 chunks take turns in two sets of registers.

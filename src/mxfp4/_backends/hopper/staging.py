@@ -48,13 +48,8 @@ class Tiles:
     def bytes(self) -> int:
         return self.tokens * (CHUNK + _FACTOR_BYTES if self.value_bytes == 1 else 2 * CHUNK)
 
-    @property
-    def padded_bytes(self) -> int:
-        """In shared memory."""
-        return round_up(self.bytes, _SWIZZLE_ATOM_BYTES)
-
-    def packed_bytes(self, count: int) -> int:
-        """Of several in shared memory, with their factors set apart."""
+    def padded_bytes(self, count: int = 1) -> int:
+        """In shared memory. Several need padding only once, with their factors set apart."""
         return round_up(count * self.bytes, _SWIZZLE_ATOM_BYTES)
 
     def scratch_bytes(self, problem: Problem) -> int:
