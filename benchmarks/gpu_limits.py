@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import mxfp4
-from mxfp4._accuracy import TOLERANCE, excess_error
-from mxfp4._bench import clocks
+from mxfp4._core.accuracy import TOLERANCE, excess_error
+from mxfp4._tools.bench import clocks
 
 SIZE = 8192
 MEBIBYTE = 1 << 20

@@ -21,7 +21,7 @@ import transformers
 from safetensors.torch import save_file
 
 import mxfp4
-from mxfp4._cli import main as command
+from mxfp4._tools.cli import main as command
 
 
 def write_model(folder: Path, layers: int, hidden: int) -> None:

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 import mxfp4
 from mxfp4._backends import BACKENDS
-from mxfp4._bench import chart, clocks, contestants, peak, run, suites
-from mxfp4._bench.results import Results
-from mxfp4._cli import main
+from mxfp4._tools.bench import chart, clocks, contestants, peak, run, suites
+from mxfp4._tools.bench.results import Results
+from mxfp4._tools.cli import main
 
 
 @pytest.fixture(autouse=True)

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._bench import clocks, contestants
-from mxfp4._cli import main
-from mxfp4._cli.arguments import parse_shapes
+from mxfp4._tools.bench import clocks, contestants
+from mxfp4._tools.cli import main
+from mxfp4._tools.cli.arguments import parse_shapes
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 
 import pytest
 
-from mxfp4._errors import BuildError
-from mxfp4._jit import cache, nvrtc
+from mxfp4._core.errors import BuildError
+from mxfp4._runtime import cache, nvrtc
 
 CODE = b"machine code" * 10_000
 

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mxfp4._layouts import LAYOUTS, shuffle_codes, shuffle_scales
+from mxfp4._core.layouts import LAYOUTS, shuffle_codes, shuffle_scales
 
 
 def grid(rows, columns):

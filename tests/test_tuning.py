@@ -11,12 +11,13 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4 import _backends, _ops
+from mxfp4 import _backends
 from mxfp4._backends.reference import Reference
-from mxfp4._bench import clocks
-from mxfp4._cli import main, products
-from mxfp4._errors import BuildError
-from mxfp4._tuning import dispatch, file
+from mxfp4._backends.tuning import dispatch, file
+from mxfp4._core.errors import BuildError
+from mxfp4._ops import linear as linear_op
+from mxfp4._tools.bench import clocks
+from mxfp4._tools.cli import main, products
 from tests.support import answer, assert_right
 
 CPU = torch.device("cpu")
@@ -60,7 +61,7 @@ def path(tmp_path, monkeypatch):
     path.parent.mkdir()
     monkeypatch.setenv("MXFP4_TUNING_FILE", str(path))
     monkeypatch.setattr(products, "default_device", lambda: CPU)
-    monkeypatch.setattr(_ops, "_prepared", {})
+    monkeypatch.setattr(linear_op, "_prepared", {})
     return path
 
 

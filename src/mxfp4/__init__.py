@@ -1,9 +1,11 @@
 """Quantise activations to MXFP4 on the fly and multiply them by MXFP4 weights."""
 
-from mxfp4 import _operators, compat, leaderboard, nn  # noqa: F401 (_operators registers with torch)
+from mxfp4 import compat, leaderboard, nn
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._loading import from_pretrained, load
-from mxfp4._ops import linear, pack, quantize
-from mxfp4._tensor import MXFP4Tensor, PackedWeight
+from mxfp4._ops import operators as _operators  # noqa: F401 (registers with torch)
+from mxfp4._ops.linear import linear
+from mxfp4._ops.quantize import pack, quantize
 
 __version__ = "0.1.0"
 __all__ = [

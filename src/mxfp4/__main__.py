@@ -1,5 +1,5 @@
 import sys
 
-from mxfp4._cli import main
+from mxfp4._tools.cli import main
 
 sys.exit(main())

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._format import FLOAT_DTYPES
-from mxfp4._tensor import MXFP4Tensor
+from mxfp4._core.format import FLOAT_DTYPES
+from mxfp4._core.tensor import MXFP4Tensor
 
 
 def load(path: str | os.PathLike[str]) -> Mapping[str, Tensor | MXFP4Tensor]:
@@ -41,9 +41,9 @@ def from_pretrained(
         dtype: the type of the activations and of unquantised weights. By default the config's.
         revision: a branch, tag or commit on the Hub.
     """
-    from mxfp4._transformers.hub import locate
-    from mxfp4._transformers.pretrained import load_model
-    from mxfp4._transformers.source import Source
+    from mxfp4._integrations.transformers.hub import locate
+    from mxfp4._integrations.transformers.pretrained import load_model
+    from mxfp4._integrations.transformers.source import Source
 
     if dtype is not None and dtype not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be torch.bfloat16, float16 or float32, not {dtype!r}")

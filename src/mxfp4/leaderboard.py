@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from mxfp4 import _layouts
-from mxfp4._format import BLOCK
-from mxfp4._integers import round_up
-from mxfp4._ops import linear, quantize
-from mxfp4._tensor import MXFP4Tensor, PackedWeight, as_bytes
+from mxfp4._core import layouts
+from mxfp4._core.format import BLOCK
+from mxfp4._core.integers import round_up
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, as_bytes
+from mxfp4._ops.linear import linear
+from mxfp4._ops.quantize import quantize
 
 __all__ = ["custom_kernel", "generate_input"]
 
@@ -17,24 +18,22 @@ _K_MULTIPLE = 64
 
 
 def _takes(n: int, k: int) -> bool:
-    return n % _layouts.STRIP_ROWS == 0 and k % _K_MULTIPLE == 0
+    return n % layouts.STRIP_ROWS == 0 and k % _K_MULTIPLE == 0
 
 
 def _task_weights(weight: MXFP4Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """`(B_q, B_shuffle, B_scale_sh)`."""
     return (
         weight.codes.view(torch.float4_e2m1fn_x2),
-        _layouts.shuffle_codes(weight.codes).view(torch.float4_e2m1fn_x2),
-        _layouts.shuffle_scales(weight.scales, _layouts.AITER_SCALE_ROWS).view(
-            torch.float8_e8m0fnu
-        ),
+        layouts.shuffle_codes(weight.codes).view(torch.float4_e2m1fn_x2),
+        layouts.shuffle_scales(weight.scales, layouts.AITER_SCALE_ROWS).view(torch.float8_e8m0fnu),
     )
 
 
 def _check_sizes(n: int, k: int) -> None:
     if not _takes(n, k):
         raise ValueError(
-            f"the task needs N to be a multiple of {_layouts.STRIP_ROWS} and K of {_K_MULTIPLE}, "
+            f"the task needs N to be a multiple of {layouts.STRIP_ROWS} and K of {_K_MULTIPLE}, "
             f"not N = {n} and K = {k}; mxfp4.linear takes other sizes"
         )
 
@@ -68,14 +67,14 @@ def custom_kernel(data: _Input) -> Tensor:
     n, k = codes.shape[0], 2 * codes.shape[1]
     _check_sizes(n, k)
     expected = (
-        round_up(n, _layouts.AITER_SCALE_ROWS),
-        round_up(k // BLOCK, _layouts.SCALE_TILE_BLOCKS),
+        round_up(n, layouts.AITER_SCALE_ROWS),
+        round_up(k // BLOCK, layouts.SCALE_TILE_BLOCKS),
     )
     if scales.shape != expected:
         raise ValueError(
             f"for N = {n} and K = {k}, B_scale_sh must have the padded shape {expected}, "
             f"not {tuple(scales.shape)}"
         )
-    used_scales = scales[: round_up(n, _layouts.SCALE_TILE_ROWS)]
-    weight = PackedWeight._wrap(codes, used_scales, (n, k), _layouts.SHUFFLED)
+    used_scales = scales[: round_up(n, layouts.SCALE_TILE_ROWS)]
+    weight = PackedWeight._wrap(codes, used_scales, (n, k), layouts.SHUFFLED)
     return linear(data[0], weight, out_dtype=torch.bfloat16)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._layouts import SHUFFLED, shuffle_scales
+from mxfp4._core.layouts import SHUFFLED, shuffle_scales
 from tests.support import MODES, answer, assert_right, assert_same_bytes
 
 

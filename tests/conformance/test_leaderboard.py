@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._layouts import shuffle_scales
+from mxfp4._core.layouts import shuffle_scales
 from mxfp4.leaderboard import custom_kernel, generate_input
 from tests.support import TEST_SHAPES, answer, assert_right, assert_same_bytes
 

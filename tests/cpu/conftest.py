@@ -1,14 +1,14 @@
 import pytest
 
-from mxfp4 import _ops
 from mxfp4._backends.cpu import build
+from mxfp4._ops import linear as linear_op
 from tests.support import Target
 
 
 @pytest.fixture(autouse=True)
 def _no_prepared_calls(monkeypatch):
     """A prepared call would keep the kernel that it was prepared with."""
-    monkeypatch.setattr(_ops, "_prepared", {})
+    monkeypatch.setattr(linear_op, "_prepared", {})
 
 
 @pytest.fixture(params=build.KERNELS)

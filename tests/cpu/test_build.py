@@ -13,8 +13,8 @@ import mxfp4
 from mxfp4 import _backends
 from mxfp4._backends import reference
 from mxfp4._backends.cpu import build
-from mxfp4._errors import BuildError
-from mxfp4._jit import cache, cxx
+from mxfp4._core.errors import BuildError
+from mxfp4._runtime import cache, cxx
 from tests.support import answer, assert_right
 
 EXPORT = 'extern "C" [[gnu::visibility("default")]]'

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
 from tests.support import MODES, answer, assert_right, assert_same_bytes, spread, values_of
 
 

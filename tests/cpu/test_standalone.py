@@ -13,9 +13,9 @@ import torch
 
 import mxfp4
 from mxfp4._backends.cpu import build, launch
-from mxfp4._format import RULE_CARRIES
-from mxfp4._jit import cxx
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.format import RULE_CARRIES
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._runtime import cxx
 from tests.support import FLOATS, MODES, RULES, answer, assert_right, assert_same_bytes, spread
 
 # Each side of a register tile, a panel, a strip, a scale tile and a chunk.

@@ -11,7 +11,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends.cpu import launch
-from mxfp4._jit import cxx
+from mxfp4._runtime import cxx
 
 PARALLEL_FOR = ctypes.CFUNCTYPE(
     ctypes.c_int32, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p

@@ -5,9 +5,10 @@ import functools
 
 import pytest
 
-from mxfp4 import _backends, _ops
+from mxfp4 import _backends
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.gfx950 import Gfx950, Gpu, chip, launch
+from mxfp4._ops import linear as linear_op
 from tests.gfx950.hip_double import HipDouble
 from tests.gfx950.tensors import addressed_tensors, poisoned_allocations
 
@@ -51,7 +52,7 @@ def installed(backend, stream=0):
     """Puts a back end in the place of its namesake."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(BACKENDS, backend.name, backend)
-        patch.setattr(_ops, "_prepared", {})
+        patch.setattr(linear_op, "_prepared", {})
         patch.setattr(_backends, "_warned", set())
         patch.setattr(launch, "current_stream", lambda gpu: stream)
         yield backend

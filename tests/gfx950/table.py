@@ -8,7 +8,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends.gfx950 import chip
-from mxfp4._integers import ceil_div
+from mxfp4._core.integers import ceil_div
 from tests.gfx950 import machine
 from tests.support import RANKED_SHAPES, answer, assert_right
 

@@ -5,7 +5,7 @@ import struct
 import numpy as np
 import pytest
 
-from mxfp4._jit.hip_clang import compile_hip
+from mxfp4._runtime.hip_clang import compile_hip
 from tests.gfx950.emulator import Kernel, Memory, dispatch, faults, run
 
 THREADS = 128

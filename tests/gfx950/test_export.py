@@ -9,9 +9,9 @@ import torch
 
 import mxfp4
 from mxfp4._backends.gfx950 import planner
-from mxfp4._cli import main
-from mxfp4._export import TARGETS, submission
-from mxfp4._export.target import ExportError
+from mxfp4._tools.cli import main
+from mxfp4._tools.export import TARGETS, submission
+from mxfp4._tools.export.target import ExportError
 from mxfp4.leaderboard import generate_input
 from tests.gfx950.emulator import Kernel
 from tests.support import RANKED_SHAPES, TEST_SHAPES, answer, assert_right

@@ -5,9 +5,9 @@ import torch
 
 import mxfp4
 from mxfp4._backends import first_use
-from mxfp4._errors import BuildError
-from mxfp4._jit import hip_clang
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.errors import BuildError
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._runtime import hip_clang
 from tests.gfx950.hip_double import Status
 from tests.support import answer, assert_right, assert_same_bytes
 

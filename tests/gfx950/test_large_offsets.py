@@ -6,7 +6,7 @@ import torch
 import mxfp4
 from mxfp4._backends.gfx950.planner import TILINGS
 from mxfp4._backends.gfx950.plans import FusedPlan
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
 from tests.support import answer, assert_right, assert_same_bytes
 
 # Tiles are dealt to dies in runs, so if their number is a multiple of 8, the last is dealt last.

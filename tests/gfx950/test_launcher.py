@@ -10,9 +10,9 @@ import mxfp4
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.gfx950 import Gpu
 from mxfp4._backends.gfx950.plans import FusedPlan, quantize_step
-from mxfp4._errors import BuildError
-from mxfp4._jit import hip_clang
-from mxfp4._jit.hip_runtime import Function
+from mxfp4._core.errors import BuildError
+from mxfp4._runtime import hip_clang
+from mxfp4._runtime.hip_runtime import Function
 from tests.gfx950.hip_double import Status
 from tests.support import answer, assert_right
 

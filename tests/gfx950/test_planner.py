@@ -14,8 +14,8 @@ from mxfp4._backends.gfx950 import chip
 from mxfp4._backends.gfx950.launch import launchable_plans
 from mxfp4._backends.gfx950.planner import TILINGS
 from mxfp4._backends.gfx950.plans import FusedPlan, TiledPlan
-from mxfp4._cli import main
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._tools.cli import main
 from tests.gfx950 import table
 from tests.gfx950.emulator import Kernel
 from tests.support import FLOATS, RANKED_SHAPES, TEST_SHAPES, answer, assert_right, spread

@@ -4,7 +4,7 @@ import torch
 
 from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, SlicedPlan
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
 
 SAMPLE_PLANS = {
     "exact": (ExactPlan(8, 1, 4), (5, 37, 416)),

@@ -10,8 +10,8 @@ from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper import Hopper, build, launch, planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import PersistentPlan, SlicedPlan
-from mxfp4._jit import nvrtc
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._runtime import nvrtc
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
 from tests.support import FLOATS, RANKED_SHAPES
 

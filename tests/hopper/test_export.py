@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._cli import main
+from mxfp4._tools.cli import main
 from mxfp4.leaderboard import generate_input
 from tests.hopper.test_on_device import pytestmark as needs_hopper
 from tests.support import TEST_SHAPES, answer, assert_right

@@ -11,8 +11,8 @@ from mxfp4._backends import BACKENDS
 from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper import launch
 from mxfp4._backends.hopper.plans import PersistentPlan, SlicedPlan
-from mxfp4._layouts import SHUFFLED
-from mxfp4._rotation import rotate
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.rotation import rotate
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
 from tests.support import (
     CONTRACT,

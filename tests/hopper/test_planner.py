@@ -10,7 +10,7 @@ from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
 from tests.hopper.sample_plans import SAMPLE_PLANS
 from tests.support import RANKED_SHAPES, TEST_SHAPES
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import mxfp4
-from mxfp4._cli import main
+from mxfp4._tools.cli import main
 from tests.models.checkpoints import (
     INDEX,
     PRODUCERS,
@@ -262,7 +262,9 @@ def test_the_gguf_extra_is_named(refused, tmp_path, monkeypatch):
 
 
 def test_the_transformers_extra_is_named(folder, monkeypatch, capsys):
-    for name in [name for name in sys.modules if name.startswith("mxfp4._transformers")]:
+    for name in [
+        name for name in sys.modules if name.startswith("mxfp4._integrations.transformers")
+    ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ImportError, match=r"mxfp4\[transformers\]"):

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import mxfp4
 from mxfp4._checkpoints import safetensors_file
-from mxfp4._cli import main
+from mxfp4._tools.cli import main
 from tests.models.checkpoints import (
     CHECKPOINTS,
     UP,
@@ -231,8 +231,8 @@ def test_a_failure_at_the_last_rename_restores_the_old_model(source, out, refuse
 
 PAUSES_AFTER_A_SHARD = """
 import sys
-from mxfp4._cli import main
-from mxfp4._transformers import conversion
+from mxfp4._tools.cli import main
+from mxfp4._integrations.transformers import conversion
 
 def save_and_pause(*arguments, save=conversion.save_file, **options):
     save(*arguments, **options)

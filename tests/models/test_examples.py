@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import mxfp4
-from mxfp4._cli import main
+from mxfp4._tools.cli import main
 
 pytest.importorskip("transformers")
 

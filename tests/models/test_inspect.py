@@ -3,7 +3,7 @@ import re
 import torch
 from safetensors.torch import save_file
 
-from mxfp4._cli import main
+from mxfp4._tools.cli import main
 from tests.models.checkpoints import CHECKPOINTS, UP
 
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxfp4
-from mxfp4._cli import main
+from mxfp4._tools.cli import main
 from tests.models.checkpoints import (
     CHECKPOINTS,
     DOWN,

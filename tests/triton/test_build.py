@@ -10,8 +10,8 @@ import torch
 from mxfp4._backends.base import Problem
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.chips import TYPICAL
-from mxfp4._cli import main
-from mxfp4._layouts import PLAIN, SHUFFLED
+from mxfp4._core.layouts import PLAIN, SHUFFLED
+from mxfp4._tools.cli import main
 
 pytest.importorskip("triton")
 

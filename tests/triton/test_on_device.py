@@ -6,7 +6,7 @@ import torch
 import mxfp4
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.base import Problem
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
 from tests.support import CONTRACT, Target, answer, relative_error
 
 BACKEND, TRITON, GPU = BACKENDS["triton"], Target("triton", "cuda"), torch.device("cuda", 0)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from mxfp4._backends.base import Problem
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.chips import TYPICAL
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.layouts import SHUFFLED
 from tests.support import FLOATS
 
 

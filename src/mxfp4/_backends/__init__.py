@@ -13,7 +13,9 @@ from mxfp4._backends.gfx950 import Gfx950
 from mxfp4._backends.hopper import Hopper
 from mxfp4._backends.reference import Reference
 from mxfp4._backends.triton import Triton
-from mxfp4._errors import BuildError
+from mxfp4._core.errors import BuildError
+from mxfp4._core.layouts import Layout
+from mxfp4._core.tensor import PackedWeight
 
 T = TypeVar("T")
 
@@ -44,6 +46,13 @@ def candidates(name: str | None, device: torch.device) -> list[Backend]:
             "move the tensors, or pass backend=None"
         )
     return [BACKENDS[name]]
+
+
+def fastest_layout(device: torch.device) -> Layout:
+    return candidates(None, device)[0].layout
+
+
+PackedWeight._fastest_layout = fastest_layout
 
 
 def first_that_builds(backends: list[Backend], action: Callable[[Backend], T]) -> T:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._format import Rule
-from mxfp4._layouts import Layout
-from mxfp4._tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.format import Rule
+from mxfp4._core.layouts import Layout
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 _LARGEST_BUCKET = 8192
 

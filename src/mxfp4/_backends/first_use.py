@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._accuracy import TOLERANCE, excess_error
 from mxfp4._backends.base import Backend, Multiply, Problem
 from mxfp4._backends.reference import Reference
-from mxfp4._errors import BuildError
-from mxfp4._format import BLOCK, FLOAT_DTYPES, NAN_SCALE, Rule
-from mxfp4._tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.accuracy import TOLERANCE, excess_error
+from mxfp4._core.errors import BuildError
+from mxfp4._core.format import BLOCK, FLOAT_DTYPES, NAN_SCALE, Rule
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 _CPU = torch.device("cpu")
 _REFERENCE = Reference()

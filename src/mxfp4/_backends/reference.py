@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mxfp4._backends.base import Backend, Multiply, Problem
-from mxfp4._format import BLOCK, Rule, decode, encode
-from mxfp4._layouts import PLAIN
-from mxfp4._tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.format import BLOCK, Rule, decode, encode
+from mxfp4._core.layouts import PLAIN
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 # Work is done on about this many elements at a time, to bound the temporaries.
 _CPU_SLAB_ELEMENTS = 1 << 21

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mxfp4._backends.base import Problem
-from mxfp4._tensor import ALIGNMENT, dense
+from mxfp4._core.tensor import ALIGNMENT, dense
 
 _LARGEST_ROW_BYTES = 2**32 - 1
 # The enumerators of `Type`, in both operands.cuh and operands.hpp.

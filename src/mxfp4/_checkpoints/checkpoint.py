@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mxfp4 import _extras
 from mxfp4._checkpoints import compressed_tensors, pairing, quark, safetensors_file, shards
 from mxfp4._checkpoints.files import (
     CONFIG,
@@ -21,9 +20,10 @@ from mxfp4._checkpoints.files import (
     read_json,
 )
 from mxfp4._checkpoints.schemes import unsupported
-from mxfp4._rotation import HADAMARD
-from mxfp4._tensor import MXFP4Tensor
-from mxfp4.nn._state import is_hadamard
+from mxfp4._core import extras
+from mxfp4._core.rotation import HADAMARD
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._layers.state import is_hadamard
 
 Entry = Stored | StoredWeight
 _E = TypeVar("_E", bound=Entry)
@@ -124,7 +124,7 @@ def scan(path: Path) -> dict[str, Entry]:
     with path.open("rb") as stream:
         magic = stream.read(4)
     if magic == b"GGUF":
-        _extras.require("gguf", f"reading {path}")
+        extras.require("gguf", f"reading {path}")
         from mxfp4._checkpoints import gguf_file
 
         return _by_name(gguf_file.scan(path))

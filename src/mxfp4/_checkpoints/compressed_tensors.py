@@ -15,9 +15,9 @@ import torch
 
 from mxfp4._checkpoints.files import CheckpointError
 from mxfp4._checkpoints.schemes import Scheme, refuse_fields, require_fields, unsupported
-from mxfp4._format import BLOCK, RULE_CARRIES
-from mxfp4._rotation import HADAMARD
-from mxfp4.nn._linear import Linear
+from mxfp4._core.format import BLOCK, RULE_CARRIES
+from mxfp4._core.rotation import HADAMARD
+from mxfp4._layers.linear import Linear
 
 METHOD = "compressed-tensors"
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mxfp4._rotation import Rotation
+from mxfp4._core.rotation import Rotation
 
 CONFIG = "config.json"
 # For any header, config or index. It is also the safetensors library's own limit.

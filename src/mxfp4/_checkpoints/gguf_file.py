@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mxfp4._checkpoints import gguf_header, shards
 from mxfp4._checkpoints.files import CheckpointError, Stored, StoredWeight, other_format
-from mxfp4._format import BLOCK, BLOCK_BYTES
+from mxfp4._core.format import BLOCK, BLOCK_BYTES
 
 
 def _shape(tensor: gguf.ReaderTensor) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ from gguf import (
 )
 
 from mxfp4._checkpoints.files import LARGEST_HEADER_BYTES, CheckpointError
-from mxfp4._integers import round_up
+from mxfp4._core.integers import round_up
 
 # Fields, array elements and tensors together. A vocabulary of 256,000 tokens needs about a million.
 MOST_HEADER_VALUES = 4_000_000

@@ -16,8 +16,8 @@ from mxfp4._checkpoints.files import (
     interpreting,
     other_format,
 )
-from mxfp4._format import BLOCK, BLOCK_BYTES
-from mxfp4._integers import ceil_div
+from mxfp4._core.format import BLOCK, BLOCK_BYTES
+from mxfp4._core.integers import ceil_div
 
 COMPRESSED_TENSORS = "compressed-tensors"
 QUARK = "Quark"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mxfp4._checkpoints.schemes import Scheme, refuse_fields, require_fields, unsupported
-from mxfp4._format import BLOCK, Rule
+from mxfp4._core.format import BLOCK, Rule
 
 METHOD = "quark"
 

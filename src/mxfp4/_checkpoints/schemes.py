@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mxfp4._checkpoints.files import CheckpointError
-from mxfp4._checks import Activations
-from mxfp4._format import Rule
+from mxfp4._core.format import Activations, Rule
 
 
 class Scheme(NamedTuple):

@@ -2,22 +2,22 @@
 
 from typing import TYPE_CHECKING
 
-from mxfp4.nn._linear import Linear
+from mxfp4._layers.linear import Linear
 from mxfp4.nn._model import quantize_model
 
 if TYPE_CHECKING:
-    from mxfp4._transformers.quantizer import TransformersConfig as TransformersConfig
-    from mxfp4.nn._parallel import ColwiseParallel, RowwiseParallel
+    from mxfp4._integrations.transformers.quantizer import TransformersConfig as TransformersConfig
+    from mxfp4._layers.parallel import ColwiseParallel, RowwiseParallel
 else:
 
     def __getattr__(name: str) -> object:
         """Imports on first use the names that bring in torch.distributed or transformers."""
         if name in ("ColwiseParallel", "RowwiseParallel"):
-            from mxfp4.nn import _parallel
+            from mxfp4._layers import parallel
 
-            return getattr(_parallel, name)
+            return getattr(parallel, name)
         if name == "TransformersConfig":
-            from mxfp4._transformers import quantizer
+            from mxfp4._integrations.transformers import quantizer
 
             return quantizer.TransformersConfig
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,15 +1,14 @@
 """Quantises a whole model in place."""
 
-import sys
 from collections.abc import Iterable
 
 import torch
 
-from mxfp4._checks import Activations
-from mxfp4._format import Rule
-from mxfp4._rotation import Rotation
-from mxfp4.nn._linear import Linear, check_options
-from mxfp4.nn._selection import DEFAULT_SKIP, Report, select
+from mxfp4._core.format import Activations, Rule
+from mxfp4._core.rotation import Rotation
+from mxfp4._integrations.quantized_models import finish
+from mxfp4._layers.linear import Linear, check_options
+from mxfp4._layers.selection import DEFAULT_SKIP, Report, select
 
 
 def quantize_model(
@@ -46,14 +45,3 @@ def quantize_model(
     if report.quantized:
         finish(model)
     return report
-
-
-def finish(model: torch.nn.Module) -> None:
-    """Readies a model that has been given MXFP4 layers."""
-    model.requires_grad_(False)
-    transformers = sys.modules.get("transformers")
-    if transformers and isinstance(model, transformers.PreTrainedModel):
-        from mxfp4._checkpoints.compressed_tensors import describe
-
-        # With this, save_pretrained writes a checkpoint that says what it holds.
-        model.config.quantization_config = describe(model)

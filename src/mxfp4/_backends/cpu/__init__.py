@@ -7,9 +7,9 @@ from torch import Tensor
 
 from mxfp4._backends.base import Backend, Multiply, Problem
 from mxfp4._backends.cpu import build, launch
-from mxfp4._format import Rule
-from mxfp4._layouts import SHUFFLED
-from mxfp4._tensor import MXFP4Tensor
+from mxfp4._core.format import Rule
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.tensor import MXFP4Tensor
 
 
 class Cpu(Backend):

@@ -6,9 +6,9 @@ import os
 import platform
 from collections.abc import Sequence
 
-from mxfp4._errors import BuildError
-from mxfp4._jit import cxx
-from mxfp4._jit.sources import read_kernels
+from mxfp4._core.errors import BuildError
+from mxfp4._runtime import cxx
+from mxfp4._runtime.sources import read_kernels
 
 KERNEL_VARIABLE = "MXFP4_CPU_KERNEL"
 

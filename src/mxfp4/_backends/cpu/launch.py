@@ -10,9 +10,9 @@ from torch import Tensor
 
 from mxfp4._backends.base import Multiply, Problem
 from mxfp4._backends.cpu.threads import TEAM, team
-from mxfp4._format import BLOCK, RULE_CARRIES, Rule
-from mxfp4._layouts import PLAIN, SHUFFLED
-from mxfp4._tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
+from mxfp4._core.layouts import PLAIN, SHUFFLED
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 # The enumerators and structs of operands.h.
 _TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, None: 3}

@@ -10,10 +10,10 @@ from mxfp4._backends.base import Multiply, OnlyPlan, Problem
 from mxfp4._backends.first_use import UnprovenBackend
 from mxfp4._backends.gfx950 import launch, planner
 from mxfp4._backends.gfx950.plans import FusedPlan, Plan, quantize_step
-from mxfp4._format import FLOAT_DTYPES, Rule
-from mxfp4._jit import hip_clang
-from mxfp4._layouts import SHUFFLED
-from mxfp4._tensor import MXFP4Tensor
+from mxfp4._core.format import FLOAT_DTYPES, Rule
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._runtime import hip_clang
 
 # Ragged in every dimension, and long enough to go round each kernel's loop.
 _TRIAL_SHAPE = 37, 70, 1376

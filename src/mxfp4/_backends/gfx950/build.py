@@ -4,8 +4,8 @@ import functools
 import hashlib
 from typing import NamedTuple
 
-from mxfp4._jit import cache, hip_clang, hip_runtime
-from mxfp4._jit.sources import read_kernels
+from mxfp4._runtime import cache, hip_clang, hip_runtime
+from mxfp4._runtime.sources import read_kernels
 
 _OPTIONS = ("--offload-arch=gfx950", "-mcode-object-version=5", "-O3", "-std=c++20")
 

@@ -13,11 +13,11 @@ from mxfp4._backends.gfx950.chip import COMPUTE_UNITS, STEP
 from mxfp4._backends.gfx950.operands import pack_operands
 from mxfp4._backends.gfx950.plans import Plan, Step, quantize_step
 from mxfp4._backends.shared import aligned_rows
-from mxfp4._format import BLOCK, RULE_CARRIES, Rule
-from mxfp4._jit.hip_runtime import MOST_LAUNCH_THREADS, Launch, launcher
-from mxfp4._layouts import SHUFFLED
-from mxfp4._tensor import MXFP4Tensor, PackedWeight
-from mxfp4._torch_internals import allocator, current_stream
+from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._runtime.hip_runtime import MOST_LAUNCH_THREADS, Launch, launcher
+from mxfp4._runtime.torch_internals import allocator, current_stream
 
 # Offsets within a tile have 31 bits, and a tile has up to 64 rows.
 _LARGEST_ROW_BYTES = 1 << 24

@@ -16,7 +16,7 @@ from mxfp4._backends.base import Problem, batch_bucket
 from mxfp4._backends.gfx950 import chip
 from mxfp4._backends.gfx950.chip import LANES, PANEL, PIECE, STEP, STEP_BYTES, STRIP
 from mxfp4._backends.gfx950.plans import FusedPlan, Plan, TiledPlan
-from mxfp4._integers import ceil_div
+from mxfp4._core.integers import ceil_div
 
 TILINGS = (TiledPlan(2, 2, 2, 2), TiledPlan(2, 2, 2, 4), TiledPlan(2, 4, 4, 2))
 

@@ -10,8 +10,8 @@ from mxfp4._backends.base import Problem
 from mxfp4._backends.gfx950.build import Kernel
 from mxfp4._backends.gfx950.chip import LANES, PANEL, PIECE, STEP
 from mxfp4._backends.shared import input_type, output_macros
-from mxfp4._integers import ceil_div
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.integers import ceil_div
+from mxfp4._core.layouts import SHUFFLED
 
 _QUANTIZE_THREADS = 256
 _QUAD = 4

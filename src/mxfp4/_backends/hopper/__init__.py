@@ -11,10 +11,10 @@ from mxfp4._backends.base import Backend, Multiply, Problem
 from mxfp4._backends.hopper import launch, planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import Plan
-from mxfp4._format import FLOAT_DTYPES, Rule
-from mxfp4._jit.nvrtc import SerializedError
-from mxfp4._layouts import SHUFFLED
-from mxfp4._tensor import MXFP4Tensor
+from mxfp4._core.format import FLOAT_DTYPES, Rule
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._runtime.nvrtc import SerializedError
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import functools
 import hashlib
 from dataclasses import dataclass
 
-from mxfp4._jit import cuda_driver, nvrtc
-from mxfp4._jit.sources import read_kernels
+from mxfp4._runtime import cuda_driver, nvrtc
+from mxfp4._runtime.sources import read_kernels
 
 BLOCK_SHARED_BYTES = 227 * 1024
 

@@ -11,7 +11,7 @@ from mxfp4._backends.hopper.plans import (
 )
 from mxfp4._backends.hopper.staging import CHUNK
 from mxfp4._backends.hopper.steps import WARP
-from mxfp4._integers import ceil_div
+from mxfp4._core.integers import ceil_div
 
 H100_SMS = 132
 # How many clusters of each size an H100 runs at once, with a block an SM. A cluster must fit within

@@ -16,12 +16,12 @@ from mxfp4._backends.hopper.operands import (
 )
 from mxfp4._backends.hopper.plans import Plan
 from mxfp4._backends.shared import aligned_rows, input_type
-from mxfp4._format import BLOCK, Rule
-from mxfp4._integers import ceil_div
-from mxfp4._jit.cuda_driver import Launch, launcher
-from mxfp4._layouts import SHUFFLED
-from mxfp4._tensor import ALIGNMENT, MXFP4Tensor, PackedWeight, dense
-from mxfp4._torch_internals import allocator, current_stream
+from mxfp4._core.format import BLOCK, Rule
+from mxfp4._core.integers import ceil_div
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.tensor import ALIGNMENT, MXFP4Tensor, PackedWeight, dense
+from mxfp4._runtime.cuda_driver import Launch, launcher
+from mxfp4._runtime.torch_internals import allocator, current_stream
 
 _THREADS = 256
 _QUANTIZE_LANE_VALUES = 16

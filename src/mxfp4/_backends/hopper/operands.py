@@ -2,7 +2,7 @@
 
 import struct
 
-from mxfp4._format import RULE_CARRIES, Rule
+from mxfp4._core.format import RULE_CARRIES, Rule
 
 _ACTIVATIONS = "QQIII4x"
 OPERANDS = struct.Struct(f"={_ACTIVATIONS}QQQQQ")

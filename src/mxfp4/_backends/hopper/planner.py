@@ -21,7 +21,7 @@ from mxfp4._backends.hopper.plans import (
 )
 from mxfp4._backends.hopper.staging import CHUNK, LONGEST_SHARED_FACTORS_K, PATCH_TOKENS, STRIP
 from mxfp4._backends.hopper.steps import WARP
-from mxfp4._integers import ceil_div, round_up
+from mxfp4._core.integers import ceil_div, round_up
 
 # wgmma.cuh has an instruction for each from 8 up. Fewer take part of a tile, in a fused kernel.
 _SLICED_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128)

@@ -14,7 +14,7 @@ from mxfp4._backends.hopper.steps import (
     Step,
     operand_macros,
 )
-from mxfp4._integers import ceil_div, round_up
+from mxfp4._core.integers import ceil_div, round_up
 
 WARPGROUP_THREADS = 128
 WARPGROUP_FEATURES = 64

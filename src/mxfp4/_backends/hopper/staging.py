@@ -6,7 +6,7 @@ from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper.build import Kernel
 from mxfp4._backends.hopper.steps import WARP, Macros, Step, input_macros
 from mxfp4._backends.shared import input_type
-from mxfp4._integers import ceil_div, round_up
+from mxfp4._core.integers import ceil_div, round_up
 
 # These mirror the kernels' constants.
 CHUNK = 128

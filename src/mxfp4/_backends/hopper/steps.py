@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from mxfp4._backends.base import Problem
 from mxfp4._backends.hopper.build import Kernel, load
 from mxfp4._backends.shared import input_type, output_macros
-from mxfp4._integers import ceil_div
-from mxfp4._jit.cuda_driver import Launch
+from mxfp4._core.integers import ceil_div
+from mxfp4._runtime.cuda_driver import Launch
 
 WARP = 32
 SM_SHARED_BYTES = 228 * 1024

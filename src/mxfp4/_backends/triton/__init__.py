@@ -13,9 +13,9 @@ from mxfp4._backends.first_use import UnprovenBackend
 from mxfp4._backends.triton import launch, planner
 from mxfp4._backends.triton.chips import TYPICAL, chip_of
 from mxfp4._backends.triton.plans import Plan, quantize_step
-from mxfp4._format import FLOAT_DTYPES, Rule
-from mxfp4._layouts import SHUFFLED
-from mxfp4._tensor import MXFP4Tensor
+from mxfp4._core.format import FLOAT_DTYPES, Rule
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.tensor import MXFP4Tensor
 
 _LEAST_CAPABILITY = 80  # for bf16 matrix units
 _PROVEN_ARCHITECTURES = ("sm_90",)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mxfp4._backends.triton.chips import Chip
-from mxfp4._errors import BuildError
+from mxfp4._core.errors import BuildError
 
 _MODULES = {"quantize": "quantize", "gemm": "gemm", "add_slices": "gemm"}
 _POINTER_TYPES = {

@@ -11,8 +11,8 @@ from mxfp4._backends.shared import aligned_rows
 from mxfp4._backends.triton.build import launcher
 from mxfp4._backends.triton.chips import chip_of
 from mxfp4._backends.triton.plans import Plan, quantize_step, staged_dtype
-from mxfp4._format import BLOCK, RULE_CARRIES, Rule
-from mxfp4._tensor import ALIGNMENT, MXFP4Tensor, PackedWeight, dense
+from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
+from mxfp4._core.tensor import ALIGNMENT, MXFP4Tensor, PackedWeight, dense
 
 
 def _row_vectors(tensor: Tensor) -> tuple[Tensor, int]:

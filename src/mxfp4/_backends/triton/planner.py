@@ -12,7 +12,7 @@ import torch
 from mxfp4._backends.base import Problem, batch_bucket
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._backends.triton.plans import Plan, uses_fp4_units
-from mxfp4._integers import ceil_div
+from mxfp4._core.integers import ceil_div
 
 _TILE_TOKENS = (16, 32, 64, 128)
 _TILE_FEATURES = (32, 64, 128)

@@ -8,9 +8,9 @@ import torch
 from mxfp4._backends.base import Problem
 from mxfp4._backends.triton.build import Kernel
 from mxfp4._backends.triton.chips import Chip
-from mxfp4._format import BLOCK
-from mxfp4._integers import ceil_div
-from mxfp4._layouts import SHUFFLED
+from mxfp4._core.format import BLOCK
+from mxfp4._core.integers import ceil_div
+from mxfp4._core.layouts import SHUFFLED
 
 _QUANTIZE_TOKENS = 4
 _QUANTIZE_BLOCKS = 8

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mxfp4._tensor import as_bytes
+from mxfp4._core.tensor import as_bytes
 
 
 def code_bytes(name: str, tensor: object) -> Tensor:

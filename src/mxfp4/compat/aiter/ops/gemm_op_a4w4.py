@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from mxfp4._format import BLOCK, FLOAT_DTYPES
-from mxfp4._layouts import SHUFFLED, STRIP_ROWS, unshuffle_scales
-from mxfp4._ops import linear
-from mxfp4._tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.format import BLOCK, FLOAT_DTYPES
+from mxfp4._core.layouts import SHUFFLED, STRIP_ROWS, unshuffle_scales
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._ops.linear import linear
 from mxfp4.compat.aiter import _arguments
 
 __all__ = ["gemm_a4w4", "gemm_a4w4_asm"]

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mxfp4._format import BLOCK_BYTES
+from mxfp4._core.format import BLOCK_BYTES
 from mxfp4.compat.aiter import _arguments
 
 __all__ = ["shuffle_weight"]

@@ -5,8 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from mxfp4._format import element_values, scale_values
-from mxfp4._layouts import AITER_SCALE_ROWS, shuffle_scales
+from mxfp4._core.format import element_values, scale_values
+from mxfp4._core.layouts import AITER_SCALE_ROWS, shuffle_scales
 from mxfp4.compat.aiter import _arguments
 
 __all__ = ["e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"]

@@ -3,8 +3,8 @@
 from torch import Tensor
 from torch.nn.functional import pad
 
-from mxfp4._format import BLOCK
-from mxfp4._ops import quantize
+from mxfp4._core.format import BLOCK
+from mxfp4._ops.quantize import quantize
 from mxfp4.compat.aiter import _arguments
 
 __all__ = ["dynamic_mxfp4_quant"]

@@ -1,0 +1,125 @@
+"""The tuning file: JSON, with a list of records for each kind of device.
+
+{"format": "mxfp4-tuning", "version": 1, "devices": {"NVIDIA H100 ...": [record, ...]}}
+"""
+
+import json
+import math
+import os
+import platform
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any, get_origin
+
+import torch
+
+from mxfp4._core.format import ACTIVATIONS
+
+_FORMAT = "mxfp4-tuning"
+_VERSION = 1
+_CHOICES = {
+    "dtype": ("bfloat16", "float16", "float32"),
+    "activations": ACTIVATIONS,
+}
+
+
+class TuningFileError(Exception):
+    """The file is there, but this release cannot use it."""
+
+
+@dataclass(frozen=True)
+class Record:
+    """A back end's best plan for one product."""
+
+    m: int
+    n: int
+    k: int
+    dtype: str  # of the activations and the output
+    activations: str
+    backend: str
+    plan: dict[str, Any]
+    microseconds: float
+
+    @property
+    def key(self) -> tuple[int, int, int, str, str, str]:
+        return self.m, self.n, self.k, self.dtype, self.activations, self.backend
+
+
+Records = dict[str, list[Record]]  # by device
+
+
+def location() -> Path:
+    if chosen := os.environ.get("MXFP4_TUNING_FILE"):
+        return Path(os.path.expanduser(chosen))
+    folder = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(folder, "mxfp4", "tuning.json")
+
+
+def device_key(device: torch.device) -> str:
+    """The count tells a partition of a GPU from the whole."""
+    if device.type != "cuda":
+        return f"{device.type} ({platform.machine()})"
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name} ({gpu.multi_processor_count} processors)"
+
+
+def _record(entry: dict[str, Any]) -> Record:
+    record = Record(**entry)
+    for field in fields(record):
+        kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
+        if not isinstance(entry[field.name], kind):
+            raise TypeError(f"{field.name} cannot be {entry[field.name]!r}")
+    # No call would ever match such a record, and nothing would say why.
+    for name, choices in _CHOICES.items():
+        if entry[name] not in choices:
+            raise ValueError(f"{name} cannot be {entry[name]!r}")
+    if not 0 < record.microseconds < math.inf:
+        raise ValueError(f"microseconds cannot be {record.microseconds}")
+    return record
+
+
+def read(path: Path) -> Records:
+    """A missing file has no records."""
+    try:
+        document = json.loads(path.read_bytes())
+        if not isinstance(document, dict) or document.get("format") != _FORMAT:
+            raise TuningFileError(f"{path} is not an mxfp4 tuning file")
+        if document["version"] != _VERSION:
+            raise TuningFileError(
+                f"{path} has format version {document['version']!r}, and this release of mxfp4 "
+                f"reads version {_VERSION}"
+            )
+        return {name: list(map(_record, found)) for name, found in document["devices"].items()}
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise TuningFileError(f"{path} cannot be read ({error.strerror})") from error
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise TuningFileError(f"{path} is damaged ({type(error).__name__}: {error})") from error
+
+
+def add(path: Path, device: str, records: Iterable[Record], force: bool = False) -> None:
+    """Keeps all other records. With `force`, a file that cannot be read is replaced."""
+    from filelock import FileLock
+
+    path = path.resolve()  # a link stays a link
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        try:
+            stored = read(path)
+        except TuningFileError:
+            if not force:
+                raise
+            stored = {}
+        latest = {record.key: record for record in (*stored.get(device, ()), *records)}
+        stored[device] = [latest[key] for key in sorted(latest)]
+        devices = {name: list(map(asdict, found)) for name, found in stored.items()}
+        text = json.dumps({"format": _FORMAT, "version": _VERSION, "devices": devices}, indent=1)
+        temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+        try:
+            temporary.write_text(text + "\n", encoding="utf-8")
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)

@@ -1,0 +1,75 @@
+"""The MXFP4 number format in plain torch: E2M1 elements, E8M0 scales and the scale rules."""
+
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+Rule = Literal["even", "floor", "rceil", "ceil"]
+Activations = Literal["mxfp4", "unquantized"]
+ACTIVATIONS = get_args(Activations)
+
+BLOCK = 32
+BLOCK_BYTES = 16
+NAN_SCALE = 255
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+_FP32_MANTISSA_BITS = 23
+_FP32_BIAS = 127
+_FP32_MAGNITUDE = 0x7FFFFFFF
+_FP32_INFINITY = 0x7F800000
+_LARGEST_E2M1_EXPONENT = 2
+_E2M1_SIGN_BIT = 3
+_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+# With a block's largest magnitude written m * 2^e, adding this to its float32 bits carries into the
+# exponent exactly when the rule doubles the scale.
+RULE_CARRIES: dict[str, int] = {
+    "even": 0x200000,  # m >= 1.75
+    "floor": 0,  # never
+    "rceil": 0x3FFFFF,  # m > 1.5
+    "ceil": 0x7FFFFF,  # m > 1
+}
+
+
+def encode(x: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
+    """Quantises floats [..., K] to codes [..., K/2] and scales [..., K/32]."""
+    blocks = x.float().reshape(*x.shape[:-1], x.shape[-1] // BLOCK, BLOCK)
+    bits = blocks.view(torch.int32)
+    largest = (bits & _FP32_MAGNITUDE).amax(-1, keepdim=True)
+    finite = largest < _FP32_INFINITY
+    exponents = (largest.where(finite, 0) + RULE_CARRIES[rule]) >> _FP32_MANTISSA_BITS
+    scales = (exponents - _LARGEST_E2M1_EXPONENT).clamp(min=0)
+
+    reciprocals = ((2 * _FP32_BIAS - scales) << _FP32_MANTISSA_BITS).view(torch.float32)
+    sizes = blocks.abs() * reciprocals
+    codes = (bits < 0).to(torch.uint8) << _E2M1_SIGN_BIT
+    for code in range(1, len(_E2M1_MAGNITUDES)):
+        midpoint = (_E2M1_MAGNITUDES[code - 1] + _E2M1_MAGNITUDES[code]) / 2
+        codes += sizes > midpoint if code % 2 else sizes >= midpoint  # ties go to the even code
+    codes = (codes * finite).flatten(-2)
+    packed = codes[..., 0::2] | codes[..., 1::2] << 4
+    return packed, scales.where(finite, NAN_SCALE).squeeze(-1).to(torch.uint8)
+
+
+def element_values(codes: Tensor, dtype: torch.dtype) -> Tensor:
+    """The E2M1 values [..., K] of codes [..., K/2]."""
+    nibbles = torch.stack((codes & 0xF, codes >> 4), dim=-1).flatten(-2)
+    # A code's three low bits go to float16's lowest two exponent bits and highest mantissa bit.
+    # That is its value times 2^-14, for the subnormal 0.5 too.
+    wide = nibbles.to(torch.int16)
+    tiny = ((wide & 7) << 9 | (wide >> _E2M1_SIGN_BIT) << 15).view(torch.float16)
+    return (tiny * 2.0**14).to(dtype)
+
+
+def scale_values(scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """The values of scale bytes, in float32 or float64."""
+    values = (scales.to(torch.int32) << _FP32_MANTISSA_BITS).view(torch.float32).to(dtype)
+    return values.where(scales != 0, 2.0**-_FP32_BIAS).where(scales != NAN_SCALE, torch.nan)
+
+
+def decode(codes: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The values [..., K] of codes and scales, rounded once to `dtype`."""
+    exact = torch.float64 if dtype == torch.float64 else torch.float32
+    blocks = element_values(codes, exact).reshape(*scales.shape, BLOCK)
+    return (blocks * scale_values(scales, exact).unsqueeze(-1)).flatten(-2).to(dtype)

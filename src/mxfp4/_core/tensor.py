@@ -1,0 +1,276 @@
+"""The two containers of MXFP4 data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from mxfp4._core.format import BLOCK_BYTES, FLOAT_DTYPES, decode
+from mxfp4._core.layouts import LAYOUTS, PLAIN, Layout
+from mxfp4._core.rotation import HADAMARD, Rotation, unrotate
+
+# The version of the state that both classes pickle, for each rotation. A reader that knows nothing
+# of a rotation then refuses the weight.
+_STATE_VERSIONS = {None: 1, HADAMARD: 2}
+# What kernels need of an address, for their widest loads and stores.
+ALIGNMENT = 16
+
+
+def as_bytes(name: str, tensor: object, native: torch.dtype) -> Tensor:
+    """Reinterprets codes or scales as uint8. A cast would convert their values."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.dtype == native:
+        return tensor.view(torch.uint8)
+    if tensor.dtype != torch.uint8:
+        raise TypeError(
+            f"{name} must be torch.uint8 or {native}, not {tensor.dtype}; "
+            "if it holds the right bytes, reinterpret it with .view(torch.uint8)"
+        )
+    return tensor
+
+
+def check_rotation(rotation: object) -> None:
+    if rotation is not None and not (isinstance(rotation, str) and rotation == HADAMARD):
+        raise ValueError(f"unknown rotation {rotation!r}; choose {HADAMARD!r} or None")
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it is strided or misaligned."""
+    return (
+        tensor
+        if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
+        else _own_copy(tensor)
+    )
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+class _Storage:
+    """Codes and scales, and the layout that they are in."""
+
+    __slots__ = ("_codes", "_layout", "_rotation", "_scales", "_shape", "_signature")
+
+    def _hold(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        shape: tuple[int, ...],
+        layout: Layout,
+        rotation: Rotation | None,
+    ) -> None:
+        if codes.device != scales.device:
+            raise ValueError(
+                f"codes are on {codes.device} but scales are on {scales.device}; "
+                "move both to one device"
+            )
+        self._codes, self._scales = codes, scales
+        self._shape, self._layout, self._rotation = torch.Size(shape), layout, rotation
+        # All that planning a call needs to know of this operand.
+        self._signature = (self._shape, layout, codes.device, rotation)
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape in elements."""
+        return self._shape
+
+    @property
+    def device(self) -> torch.device:
+        return self._codes.device
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the codes and scales, with any padding."""
+        return self._codes.nbytes + self._scales.nbytes
+
+    @property
+    def rotation(self) -> Rotation | None:
+        """The rotation that the values went through before they were quantised, if any."""
+        return self._rotation
+
+    def __repr__(self) -> str:
+        details = f"shape={tuple(self._shape)}, device='{self.device}'"
+        if self._rotation:
+            details += f", rotation={self._rotation!r}"
+        return f"{type(self).__name__}({details})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "version": _STATE_VERSIONS[self._rotation],
+            "layout": self._layout.name,
+            "shape": tuple(self._shape),
+            "codes": self._codes,
+            "scales": self._scales,
+            **({"rotation": self._rotation} if self._rotation else {}),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        rotation = state.get("rotation")
+        if state["version"] != _STATE_VERSIONS.get(rotation) or state["layout"] not in LAYOUTS:
+            raise ValueError(
+                f"this {type(self).__name__} was saved in format {state['version']} with layout "
+                f"{state.get('layout')!r}, which this release cannot read; upgrade mxfp4"
+            )
+        codes = as_bytes("codes", state["codes"], torch.float4_e2m1fn_x2)
+        scales = as_bytes("scales", state["scales"], torch.float8_e8m0fnu)
+        self._restore(codes, scales, state["shape"], LAYOUTS[state["layout"]], rotation)
+
+    def _restore(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        shape: tuple[int, ...],
+        layout: Layout,
+        rotation: Rotation | None,
+    ) -> None:
+        raise NotImplementedError
+
+
+class MXFP4Tensor(_Storage):
+    """An MXFP4 tensor [..., K] in the plain layout, which is the same on every device.
+
+    Args:
+        codes: uint8 or float4_e2m1fn_x2 [..., K/2], the even element in the low nibble.
+        scales: uint8 or float8_e8m0fnu [..., K/32].
+        rotation: "hadamard32" if they hold rotated values.
+
+    It shares memory with the codes and scales.
+    """
+
+    __module__ = "mxfp4"  # pickles name the public path, so that private modules can move
+    __slots__ = ()
+
+    def __init__(self, codes: Tensor, scales: Tensor, *, rotation: Rotation | None = None) -> None:
+        check_rotation(rotation)
+        codes = as_bytes("codes", codes, torch.float4_e2m1fn_x2)
+        scales = as_bytes("scales", scales, torch.float8_e8m0fnu)
+        if codes.ndim == 0 or codes.shape[-1] % BLOCK_BYTES:
+            raise ValueError(
+                f"codes have shape {tuple(codes.shape)}, but must be [..., K/2] with K a multiple "
+                "of 32"
+            )
+        *leading, width = codes.shape
+        expected = (*leading, width // BLOCK_BYTES)
+        if scales.shape != expected:
+            raise ValueError(
+                f"codes of shape {tuple(codes.shape)} need scales of shape {expected}, not "
+                f"{tuple(scales.shape)}; pass one for each 32 elements, unshuffled and unpadded"
+            )
+        self._hold(codes, scales, (*leading, 2 * width), PLAIN, rotation)
+
+    def _restore(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        shape: tuple[int, ...],
+        layout: Layout,
+        rotation: Rotation | None,
+    ) -> None:
+        MXFP4Tensor.__init__(self, codes, scales, rotation=rotation)
+
+    @property
+    def codes(self) -> Tensor:
+        """uint8 [..., K/2]."""
+        return self._codes
+
+    @property
+    def scales(self) -> Tensor:
+        """uint8 [..., K/32]. Byte s is worth 2^(s-127), and 255 is NaN."""
+        return self._scales
+
+    def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """The values as floats, with any rotation undone. Only that and float16 can round them."""
+        if dtype not in (*FLOAT_DTYPES, torch.float64):
+            raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, not {dtype}")
+        if self._rotation:
+            wide = torch.promote_types(dtype, torch.float32)
+            return unrotate(decode(self._codes, self._scales, wide)).to(dtype)
+        return decode(self._codes, self._scales, dtype)
+
+    def to(self, device: torch.device | str | int) -> MXFP4Tensor:
+        """The same tensor on `device`."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(f"to() takes a device, not {device}; use .dequantize({device})")
+        return MXFP4Tensor(self._codes.to(device), self._scales.to(device), rotation=self._rotation)
+
+
+class PackedWeight(_Storage):
+    """An MXFP4 weight [N, K] in its device's fastest layout. `mxfp4.pack` makes one."""
+
+    # Its tensors are always contiguous and aligned, so that no call has to check.
+
+    __module__ = "mxfp4"
+    __slots__ = ()
+    # Only the back ends know which layout is fastest on a device, so their package sets this.
+    _fastest_layout: ClassVar[Callable[[torch.device], Layout]]
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("make a PackedWeight with mxfp4.pack(mxfp4.MXFP4Tensor(codes, scales))")
+
+    @classmethod
+    def _wrap(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        shape: tuple[int, ...],
+        layout: Layout,
+        rotation: Rotation | None = None,
+    ) -> PackedWeight:
+        """Takes bytes that are in `layout` already."""
+        self = cls.__new__(cls)
+        self._restore(codes, scales, shape, layout, rotation)
+        return self
+
+    @classmethod
+    def _pack(cls, weight: MXFP4Tensor, layout: Layout) -> PackedWeight:
+        codes, scales = map(_own_copy, layout.pack(weight.codes, weight.scales))
+        return cls._wrap(codes, scales, weight.shape, layout, weight.rotation)
+
+    @classmethod
+    def _for_its_device(cls, weight: MXFP4Tensor | PackedWeight) -> PackedWeight:
+        layout = cls._fastest_layout(weight.device)
+        if isinstance(weight, PackedWeight):
+            if weight._layout is layout:
+                return weight
+            weight = weight.unpack()
+        return cls._pack(weight, layout)
+
+    def _restore(
+        self,
+        codes: Tensor,
+        scales: Tensor,
+        shape: tuple[int, ...],
+        layout: Layout,
+        rotation: Rotation | None,
+    ) -> None:
+        # Kernels trust these sizes, and a saved file may be damaged.
+        expected = layout.shapes(*shape)
+        if (codes.shape, scales.shape) != expected:
+            raise ValueError(
+                f"a {layout.name} weight of shape {tuple(shape)} needs codes and scales of shapes "
+                f"{expected}, not {(tuple(codes.shape), tuple(scales.shape))}"
+            )
+        self._hold(dense(codes), dense(scales), shape, layout, rotation)
+
+    def unpack(self) -> MXFP4Tensor:
+        """A copy in the plain layout."""
+        plain = self._layout.unpack(self._codes, self._scales, *self._shape)
+        return MXFP4Tensor(*map(_own_copy, plain), rotation=self._rotation)
+
+    def to(self, device: torch.device | str | int) -> PackedWeight:
+        """The same weight on `device`, packed for it."""
+        if isinstance(device, torch.dtype):
+            raise TypeError(
+                f"to() takes a device, not {device}; use .unpack().dequantize({device})"
+            )
+        codes, scales = self._codes.to(device), self._scales.to(device)
+        moved = self._wrap(codes, scales, self._shape, self._layout, self._rotation)
+        return self._for_its_device(moved)
+
+
+torch.serialization.add_safe_globals([MXFP4Tensor, PackedWeight])

@@ -1,0 +1,165 @@
+"""Styles for `torch.distributed.tensor.parallel.parallelize_module`.
+
+    column: ranks split the outputs        row: ranks split the inputs
+
+      K                                      K
+    +--------+                             +--------+--------+
+    | rank 0 |  N                          | rank 0 | rank 1 |  N
+    +--------+                             +--------+--------+
+    | rank 1 |
+    +--------+
+
+Cuts fall between blocks, so a shard keeps its codes and scales, and each rank quantises and rotates
+its part of the input exactly as one process would.
+"""
+
+import itertools
+from typing import ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor.parallel import ParallelStyle
+from torch.nn.functional import pad
+
+from mxfp4._core.format import BLOCK
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._layers.linear import Linear
+
+
+def _parts(size: int, ranks: int) -> list[slice]:
+    """Near-equal parts, in whole blocks if possible, so that a column layer can feed a row one."""
+    unit = BLOCK if size % BLOCK == 0 and size >= ranks * BLOCK else 1
+    share, extra = divmod(size // unit, ranks)
+    ends = [unit * (rank * share + min(rank, extra)) for rank in range(ranks + 1)]
+    return [slice(start, stop) for start, stop in itertools.pairwise(ends)]
+
+
+def _finished(result: Tensor) -> Tensor:
+    """A collective's result as an ordinary tensor, which the next layer's kernel can read."""
+    return result.wait() if isinstance(result, collectives.AsyncCollectiveTensor) else result
+
+
+class _Shard(Linear):
+    _mesh: DeviceMesh
+    _rank: int
+    _bounds: list[tuple[int, int]]  # of each rank's features
+    _whole: bool  # whether the split side's activations are whole outside the layer
+
+
+class _ColumnShard(_Shard):
+    def forward(self, x: Tensor) -> Tensor:
+        local = super().forward(x)
+        if not self._whole:
+            return local
+        widths = [stop - start for start, stop in self._bounds]
+        padded = pad(local, (0, max(widths) - self.out_features)).unsqueeze(0)
+        gathered = _finished(collectives.all_gather_tensor(padded.contiguous(), 0, self._mesh))
+        return torch.cat([gathered[rank, ..., :width] for rank, width in enumerate(widths)], -1)
+
+
+class _RowShard(_Shard):
+    def forward(self, x: Tensor) -> Tensor:
+        if self._whole:
+            if x.shape[-1] != (features := self._bounds[-1][1]):
+                raise ValueError(f"x has shape {tuple(x.shape)}, but must be [..., {features}]")
+            start, stop = self._bounds[self._rank]
+            x = x[..., start:stop]
+        # Partial sums travel as float32, so the result is rounded once, as in one process.
+        partial = self._multiply(x, self.bias if self._rank == 0 else None, torch.float32)
+        return _finished(collectives.all_reduce(partial, "sum", self._mesh)).to(x.dtype)
+
+
+class _Style(ParallelStyle):
+    _shard_type: ClassVar[type[_Shard]]
+    _whole: bool
+
+    def _cut(
+        self, weight: MXFP4Tensor, bias: Tensor | None, part: slice
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """One rank's codes, scales and bias."""
+        raise NotImplementedError
+
+    def _split(self, layer: Linear, ranks: int) -> list[slice]:
+        raise NotImplementedError
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        style = type(self).__name__
+        if isinstance(module, _Shard):
+            raise ValueError(f"{style} was given a layer that is sharded already")
+        if type(module) is not Linear:
+            raise TypeError(
+                f"mxfp4.nn.{style} takes an mxfp4.nn.Linear, not a {type(module).__name__} from "
+                f"{type(module).__module__}; quantise it first, or use torch's {style}"
+            )
+        if device_mesh.ndim != 1:
+            raise ValueError(f"{style} needs a one-dimensional mesh; pass a slice, like mesh['tp']")
+        rank, parts = device_mesh.get_local_rank(), self._split(module, device_mesh.size())
+
+        if not module._codes.is_meta:
+            module.to(device_mesh.device_type)
+        weight, bias = module.weight.unpack(), module.bias
+        if self.src_data_rank is not None and not weight.codes.is_meta:
+            for tensor in weight.codes, weight.scales, *([] if bias is None else [bias.data]):
+                dist.broadcast(tensor, group=device_mesh.get_group(), group_src=self.src_data_rank)
+        codes, scales, own_bias = self._cut(weight, bias, parts[rank])
+        module._hold(MXFP4Tensor(codes, scales, rotation=weight.rotation))
+        module._hold_bias(None if own_bias is None else own_bias.clone())
+
+        # parallelize_module discards what a style returns, so the layer must change in place.
+        module.__class__ = self._shard_type
+        bounds = [(part.start, part.stop) for part in parts]
+        vars(module).update(_mesh=device_mesh, _rank=rank, _bounds=bounds, _whole=self._whole)
+        return module
+
+
+class ColwiseParallel(_Style):
+    """Gives each rank a share of an `mxfp4.nn.Linear`'s outputs. Every rank passes the whole input.
+
+    Args:
+        gather_output: whether every rank returns the whole output, and not just its share.
+    """
+
+    __module__ = "mxfp4.nn"
+    _shard_type = _ColumnShard
+
+    def __init__(self, *, gather_output: bool = False) -> None:
+        self._whole = gather_output
+
+    def _split(self, layer: Linear, ranks: int) -> list[slice]:
+        return _parts(layer.out_features, ranks)
+
+    def _cut(
+        self, weight: MXFP4Tensor, bias: Tensor | None, part: slice
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        return weight.codes[part], weight.scales[part], None if bias is None else bias[part]
+
+
+class RowwiseParallel(_Style):
+    """Gives each rank a share of an `mxfp4.nn.Linear`'s inputs. Every rank returns the whole sum.
+
+    Args:
+        split_input: whether every rank passes the whole input, and not just its share.
+    """
+
+    __module__ = "mxfp4.nn"
+    _shard_type = _RowShard
+
+    def __init__(self, *, split_input: bool = False) -> None:
+        self._whole = split_input
+
+    def _split(self, layer: Linear, ranks: int) -> list[slice]:
+        if layer.in_features < ranks * BLOCK:
+            raise ValueError(
+                f"cannot split {layer.in_features} input features among {ranks} ranks: each needs "
+                f"at least one block of {BLOCK}"
+            )
+        return _parts(layer.in_features, ranks)
+
+    def _cut(
+        self, weight: MXFP4Tensor, bias: Tensor | None, part: slice
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        codes = weight.codes[:, part.start // 2 : part.stop // 2]
+        return codes, weight.scales[:, part.start // BLOCK : part.stop // BLOCK], bias

@@ -1,0 +1,68 @@
+"""A weight's entries in a state dict. They are the tensors that compressed-tensors stores:
+
+    weight_packed              uint8 [N, K/2]      plain codes
+    weight_scale               uint8 [N, K/32]     plain scales
+    hadamard32_input.weight    float32 [32, 32]    H; present only if the weight is rotated
+
+safetensors drops a state dict's version, so a later format must also use other names.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfp4._core.rotation import HADAMARD, hadamard_matrix
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+
+VERSION = 1
+CODES = "weight_packed"
+SCALES = "weight_scale"
+ROTATION = f"{HADAMARD}_input.weight"
+KEYS = (CODES, SCALES, ROTATION)
+
+
+def entries(prefix: str, weight: MXFP4Tensor) -> dict[str, Tensor]:
+    tensors = {prefix + CODES: weight.codes, prefix + SCALES: weight.scales}
+    if weight.rotation:
+        tensors[prefix + ROTATION] = hadamard_matrix().to(weight.device)
+    return tensors
+
+
+def is_hadamard(matrix: object) -> bool:
+    return isinstance(matrix, Tensor) and (
+        matrix.is_meta or torch.equal(matrix.cpu().float(), hadamard_matrix())
+    )
+
+
+def read(
+    state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], like: PackedWeight
+) -> MXFP4Tensor | None:
+    """The weight under `prefix`, or None if there is none. Raises if it cannot replace `like`."""
+    if (version := metadata.get("version", VERSION)) > VERSION:
+        raise ValueError(f"it was saved in format {version}; upgrade mxfp4")
+    if prefix + "weight" in state:
+        raise ValueError(
+            f"it needs {CODES!r}, but the state dict has 'weight'; load that into the original "
+            "model and then quantise, or open the checkpoint with mxfp4.from_pretrained"
+        )
+    codes, scales, matrix = (state.get(prefix + key) for key in KEYS)
+    if codes is None and scales is None:
+        return None
+    if codes is None or scales is None:
+        raise ValueError(f"{CODES!r} and {SCALES!r} must be loaded together, but one is missing")
+    if matrix is not None and not is_hadamard(matrix):
+        raise ValueError(f"{ROTATION!r} is not the 32-wide Hadamard matrix")
+    weight = MXFP4Tensor(codes, scales, rotation=None if matrix is None else HADAMARD)
+    if weight.shape != like.shape:
+        raise ValueError(
+            f"size mismatch: the saved weight is {tuple(weight.shape)}, but the layer's is "
+            f"{tuple(like.shape)}"
+        )
+    if weight.rotation != like.rotation:
+        raise ValueError(
+            f"the saved weight has rotation {weight.rotation!r}, but the layer has "
+            f"{like.rotation!r}; make the layer with rotation={weight.rotation!r}"
+        )
+    return weight

@@ -1,0 +1,1 @@
+"""The public operations: their checks, their dispatch and their torch operators."""

@@ -1,0 +1,168 @@
+"""Argument checks. Each error names the values at fault and the fix."""
+
+import math
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from mxfp4._backends.base import Problem
+from mxfp4._core.format import ACTIVATIONS, BLOCK, FLOAT_DTYPES, RULE_CARRIES, Rule
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+
+# Kernels count rows, and the bytes of one row, in 32 bits. Offsets into a tensor have 64.
+LARGEST_DIMENSION = 1 << 29
+
+
+def refuse_gradient(name: str) -> NoReturn:
+    raise ValueError(
+        f"{name} requires a gradient, but mxfp4 has no backward pass; "
+        f"call it under torch.no_grad() or torch.inference_mode(), or pass {name}.detach()"
+    )
+
+
+def check_no_gradient(name: str, operand: object) -> None:
+    if isinstance(operand, Tensor) and operand.requires_grad and torch.is_grad_enabled():
+        refuse_gradient(name)
+
+
+def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"unknown {name} {value!r}; choose from {', '.join(map(repr, choices))}")
+
+
+def check_rule(rule: object) -> None:
+    check_choice("rule", rule, tuple(RULE_CARRIES))
+
+
+def check_activations(activations: object) -> None:
+    check_choice("activations", activations, ACTIVATIONS)
+
+
+def check_floats(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    # Wrapper subclasses, such as DTensor, have no memory of their own for a kernel to read.
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if wrapper or tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(
+            f"{name} must be an ordinary dense tensor, not a nested, sparse or wrapped one "
+            f"({type(tensor).__name__}, {tensor.layout}); convert it first"
+        )
+    if tensor.dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}; "
+            "convert it with .to(torch.bfloat16)"
+        )
+
+
+def check_blocks(name: str, shape: torch.Size) -> None:
+    if not shape or shape[-1] % BLOCK:
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}, but MXFP4 needs a last dimension that is a multiple "
+            f"of {BLOCK}; pad it with zeros"
+        )
+    if max(math.prod(shape[:-1]), shape[-1]) > LARGEST_DIMENSION:
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}, with more than 2^29 rows or columns; split it"
+        )
+
+
+def check_weight(weight: object) -> None:
+    if not isinstance(weight, MXFP4Tensor | PackedWeight):
+        raise TypeError(
+            f"weight must be an MXFP4Tensor or a PackedWeight, not {type(weight).__name__}; "
+            "make one with mxfp4.pack(mxfp4.quantize(weight))"
+        )
+    if len(weight.shape) != 2:
+        raise ValueError(f"weight must be [N, K], not {tuple(weight.shape)}; reshape it first")
+    check_blocks("weight", weight.shape)
+
+
+def check_device(name: str, device: torch.device, weight_device: torch.device) -> None:
+    if device != weight_device:
+        raise ValueError(
+            f"{name} is on {device} but the weight is on {weight_device}; move one with .to()"
+        )
+
+
+def check_same_rotation(x: MXFP4Tensor, weight: MXFP4Tensor | PackedWeight) -> None:
+    if x.rotation != weight.rotation:
+        raise ValueError(
+            f"x has rotation {x.rotation!r} but the weight has {weight.rotation!r}; "
+            f"quantise x with rotation={weight.rotation!r}"
+        )
+
+
+def check_linear(
+    x: Tensor | MXFP4Tensor,
+    weight: MXFP4Tensor | PackedWeight,
+    bias: Tensor | None,
+    activations: str,
+    rule: Rule,
+    out_dtype: torch.dtype | None,
+) -> Problem:
+    check_weight(weight)
+    check_activations(activations)
+    check_rule(rule)
+    n, k = weight.shape
+    if isinstance(x, MXFP4Tensor):
+        check_same_rotation(x, weight)
+    else:
+        check_floats("x", x)
+    if x.shape[-1:] != (k,):
+        raise ValueError(
+            f"x has shape {tuple(x.shape)}, but a weight of shape {(n, k)} needs [..., {k}]; "
+            "the weight is [N, K], as in torch.nn.Linear"
+        )
+    check_blocks("x", x.shape)
+    check_device("x", x.device, weight.device)
+    if bias is not None:
+        check_floats("bias", bias)
+        if bias.shape != (n,):
+            raise ValueError(
+                f"bias has shape {tuple(bias.shape)}, but a weight of shape {(n, k)} needs ({n},)"
+            )
+        check_device("bias", bias.device, weight.device)
+    if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {out_dtype!r}"
+        )
+
+    x_dtype = None if isinstance(x, MXFP4Tensor) else x.dtype
+    return Problem(
+        m=math.prod(x.shape[:-1]),
+        n=n,
+        k=k,
+        device=weight.device,
+        layout=weight._layout,
+        x_dtype=x_dtype,
+        rule=rule if x_dtype and activations == "mxfp4" else None,
+        bias_dtype=None if bias is None else bias.dtype,
+        out_dtype=out_dtype or x_dtype or torch.bfloat16,
+        rotate_x=x_dtype is not None and weight.rotation is not None,
+    )
+
+
+def check_out(out: Tensor, shape: tuple[int, ...], problem: Problem) -> None:
+    check_floats("out", out)
+    check_out_matches(out, shape, problem.out_dtype, problem.device)
+
+
+def check_out_matches(
+    out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {tuple(out.shape)}, but the result has {shape}")
+    if out.dtype != dtype:
+        raise TypeError(
+            f"out is {out.dtype}, but the result is {dtype}; "
+            f"pass out_dtype={out.dtype}, or another out"
+        )
+    check_device("out", out.device, device)
+    if out.requires_grad and torch.is_grad_enabled():
+        refuse_gradient("out")
+    if not out.is_contiguous() and any(
+        stride == 0 and size > 1 for size, stride in zip(shape, out.stride(), strict=True)
+    ):
+        raise ValueError(f"out has strides {out.stride()}, so its elements overlap; clone it")

@@ -1,0 +1,42 @@
+"""Makes MXFP4 tensors and packed weights."""
+
+from torch import Tensor
+
+from mxfp4._backends import candidates, first_that_builds
+from mxfp4._core.format import Rule, encode
+from mxfp4._core.rotation import Rotation, rotate
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
+from mxfp4._ops import checks, tracing
+
+
+def quantize(
+    x: Tensor, rule: Rule = "even", *, rotation: Rotation | None = None, backend: str | None = None
+) -> MXFP4Tensor:
+    """Quantises `x` to MXFP4 in blocks of 32 along its last dimension.
+
+    Args:
+        x: bfloat16, float16 or float32 [..., K], with K a multiple of 32.
+        rule: how a block's scale is chosen: "even", "floor", "rceil" or "ceil".
+        rotation: "hadamard32" rotates each block first. The result remembers it, and `linear`
+            rotates the activations to match.
+        backend: a back end's name, or None for the fastest. All give the same bytes.
+    """
+    if tracing.is_traced(x):
+        return tracing.quantize(x, rule, rotation, backend)
+    checks.check_floats("x", x)
+    checks.check_blocks("x", x.shape)
+    checks.check_rule(rule)
+    check_rotation(rotation)
+    checks.check_no_gradient("x", x)
+    backends = candidates(backend, x.device)
+    if x.numel() == 0:
+        return MXFP4Tensor(*encode(x, rule), rotation=rotation)
+    values = rotate(x) if rotation else x
+    result = first_that_builds(backends, lambda chosen: chosen.quantize(values, rule))
+    return MXFP4Tensor(result.codes, result.scales, rotation=rotation) if rotation else result
+
+
+def pack(weight: MXFP4Tensor | PackedWeight) -> PackedWeight:
+    """Copies an [N, K] weight into its device's fastest layout. One already in it is returned."""
+    checks.check_weight(weight)
+    return PackedWeight._for_its_device(weight)

@@ -1,0 +1,96 @@
+"""Loads and launches code objects through the HIP runtime that torch has loaded."""
+
+import contextlib
+import ctypes
+import functools
+import re
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_char_p, c_int, c_void_p
+from pathlib import Path
+from typing import NamedTuple
+
+from mxfp4._core.errors import BuildError
+
+# HIP counts a launch's threads in 32 bits.
+MOST_LAUNCH_THREADS = 2**32 - 1
+
+
+@functools.cache
+def _hip() -> ctypes.CDLL:
+    # Wheels of torch bring their own copy, and its handles would mean nothing to the system's.
+    try:
+        mapped = Path("/proc/self/maps").read_text(errors="surrogateescape")
+        found = re.search(r" (/.*/libamdhip64[^/\s]*)$", mapped, re.MULTILINE)
+        if not found:
+            raise BuildError("torch has not loaded the HIP runtime; install a ROCm build of torch")
+        library = ctypes.CDLL(found[1])
+    except OSError as error:
+        raise BuildError(f"the HIP runtime could not be loaded: {error}") from None
+    library.hipGetErrorString.restype = c_char_p
+    return library
+
+
+def _check(status: int, action: str, error: type[RuntimeError] = RuntimeError) -> None:
+    if status:
+        text = _hip().hipGetErrorString(status).decode()
+        _hip().hipGetLastError()  # clears it, or torch would blame its own next launch
+        raise error(f"HIP could not {action}: {text} (error {status})")
+
+
+def _current_device() -> int:
+    index = c_int()
+    _check(_hip().hipGetDevice(byref(index)), "name the current device")
+    return index.value
+
+
+@contextlib.contextmanager
+def _made_current(device_index: int, error: type[RuntimeError] = RuntimeError) -> Iterator[None]:
+    previous = _current_device()
+    _check(_hip().hipSetDevice(device_index), f"select device {device_index}", error)
+    try:
+        yield
+    finally:
+        _hip().hipSetDevice(previous)
+
+
+class Function:
+    """A kernel loaded on one device. It stays loaded, since a captured graph may refer to it."""
+
+    def __init__(self, code_object: bytes, name: str, device_index: int) -> None:
+        # HIP does not promise to have copied the image.
+        self._code_object, self.name, self.handle = code_object, name, c_void_p()
+        module, action = c_void_p(), f"load {name}"
+        with _made_current(device_index, BuildError):
+            _check(_hip().hipModuleLoadData(byref(module), code_object), action, BuildError)
+            status = _hip().hipModuleGetFunction(byref(self.handle), module, name.encode())
+            _check(status, action, BuildError)
+
+
+class Launch(NamedTuple):
+    """A kernel that takes one struct, on a grid of one dimension."""
+
+    function: Function
+    workgroups: int
+    threads: int
+
+
+def launcher(device_index: int, *launches: Launch) -> Callable[[bytes, int], None]:
+    """A function of (argument, queue) that makes the launches in turn. Any thread may call it.
+
+    `queue` is torch's raw handle, with 0 for the default one.
+    """
+    launch_kernel = _hip().hipModuleLaunchKernel
+
+    def launch_all(argument: bytes, queue: int) -> None:
+        # Handle 0 belongs to whichever device is current.
+        if _current_device() != device_index:
+            with _made_current(device_index):
+                return launch_all(argument, queue)
+        arguments, handle = byref(c_char_p(argument)), c_void_p(queue)
+        for function, workgroups, threads in launches:
+            if status := launch_kernel(
+                function.handle, workgroups, 1, 1, threads, 1, 1, 0, handle, arguments, None
+            ):
+                _check(status, f"launch {function.name}")
+
+    return launch_all

@@ -1,0 +1,1 @@
+"""The commands: benchmark, tuning, export and the rest. Nothing else imports them."""

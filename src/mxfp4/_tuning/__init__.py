@@ -1,1 +1,0 @@
-"""Plans that `mxfp4 tune` has measured: the search, the file, and their use in dispatch."""
