@@ -6,17 +6,18 @@
 
 constexpr bool kRotates = ROTATE;
 
-// Unquantised tiles take 16-bit values as they are, which is how bf16 is read.
+// The type as which to read the input. Without quantisation, 16-bit values are copied bit for bit,
+// and reading them as bf16 does just that.
 template <Type kInput, bool kQuantized>
 constexpr Type kTileInput = kQuantized ? kInput : Type::kBf16;
 
 template <Type kType>
-constexpr int kPieceBytes = kType == Type::kFp32    ? 32
-                            : kType == Type::kMxfp4 ? 4
-                                                    : 16;
+constexpr int kVectorBytes = kType == Type::kFp32    ? 32
+                             : kType == Type::kMxfp4 ? 4
+                                                     : 16;
 
 template <Type kType>
-inline void load_floats(const u8* address, float (&values)[kPieceValues]) {
+inline void load_floats(const u8* address, float (&values)[kVectorValues]) {
   if constexpr (kType == Type::kFp32) {
     const float4 low = reinterpret_cast<const float4*>(address)[0];
     const float4 high = reinterpret_cast<const float4*>(address)[1];
@@ -26,7 +27,7 @@ inline void load_floats(const u8* address, float (&values)[kPieceValues]) {
     const uint4 bits = *reinterpret_cast<const uint4*>(address);
     const Pair pairs[] = {bits.x, bits.y, bits.z, bits.w};
 #pragma unroll
-    for (int i = 0; i < kPieceValues; ++i) {
+    for (int i = 0; i < kVectorValues; ++i) {
       const u16 value = pairs[i / 2] >> i % 2 * 16;
       values[i] = kType == Type::kFp16 ? fp16_to_float(value) : __uint_as_float(u32(value) << 16);
     }
@@ -46,86 +47,87 @@ inline float with_sticky_bit(float value) {
   return __uint_as_float(bits | ((bits & kDropped) + kDropped));
 }
 
-// bf16 values that quantise as these do.
-inline Pair quantize_alike(float first, float second) {
+// Narrows two floats to bf16 values that quantise to the same MXFP4 as the floats would.
+inline Pair narrow_for_quantizing(float first, float second) {
   return truncate_to_bf16(with_sticky_bit(first), with_sticky_bit(second));
 }
 
-// Consecutive pieces of one block. Beyond the last token or block they read as zeros.
+// Reads consecutive 8-value vectors of one MX block. Beyond the last token or block they are zeros.
 template <Type kType>
-class PieceReader {
+class VectorReader {
  public:
-  PieceReader() = default;
+  VectorReader() = default;
 
   // A token has `blocks` blocks, of which those from `end_block` on are not wanted.
-  PieceReader(const Activations& x, u32 blocks, u32 token, u32 first_piece, u32 end_block)
-      : values_(x.values + u64(token) * x.row_bytes + first_piece * kPieceBytes<kType>),
-        scale_(x.scales + u64(token) * blocks + first_piece / kBlockPieces),
-        inside_(token < x.tokens && first_piece < end_block * kBlockPieces) {
+  VectorReader(const Activations& x, u32 blocks, u32 token, u32 first_vector, u32 end_block)
+      : values_(x.values + u64(token) * x.row_bytes + first_vector * kVectorBytes<kType>),
+        scale_(x.scales + u64(token) * blocks + first_vector / kBlockVectors),
+        inside_(token < x.tokens && first_vector < end_block * kBlockVectors) {
     pin(values_);
   }
 
-  PieceReader(const Activations& x, u32 blocks, u32 token, u32 first_piece)
-      : PieceReader(x, blocks, token, first_piece, blocks) {}
+  VectorReader(const Activations& x, u32 blocks, u32 token, u32 first_vector)
+      : VectorReader(x, blocks, token, first_vector, blocks) {}
 
   void prefetch() const {
     if (inside_) prefetch_to_l2(values_);
   }
 
-  // As bf16 values that quantise as the originals do. MXFP4 input comes back dequantised, and the
-  // floor rule, which the launcher then selects, changes none of its values. The whole warp must
-  // call.
-  template <int kPieces>
-  void read(Piece (&pieces)[kPieces]) const {
+  // Reads bf16 values that quantise as the originals do. MXFP4 input comes back dequantised; the
+  // launcher then selects the floor scale rule, under which quantising it again changes no value.
+  // The whole warp must call.
+  template <int kVectors>
+  void read(Vector (&vectors)[kVectors]) const {
     if constexpr (kRotates) {
-      read_rotated(pieces);
+      read_rotated(vectors);
     } else {
 #pragma unroll
-      for (int i = 0; i < kPieces; ++i) pieces[i] = inside_ ? piece(i) : Piece{};
+      for (int i = 0; i < kVectors; ++i) vectors[i] = inside_ ? vector(i) : Vector{};
     }
   }
 
-  void read_floats(int index, float (&values)[kPieceValues]) const {
+  void read_floats(int index, float (&values)[kVectorValues]) const {
 #pragma unroll
     for (float& value : values) value = 0;
     if (inside_) load_floats<kType>(address(index), values);
   }
 
  private:
-  const u8* address(int index) const { return values_ + index * kPieceBytes<kType>; }
+  const u8* address(int index) const { return values_ + index * kVectorBytes<kType>; }
 
-  template <int kPieces>
-  void read_rotated(Piece (&pieces)[kPieces]) const {
-    float values[kPieces * kPieceValues];
+  template <int kVectors>
+  void read_rotated(Vector (&vectors)[kVectors]) const {
+    float values[kVectors * kVectorValues];
 #pragma unroll
-    for (int i = 0; i < kPieces; ++i) {
-      float own[kPieceValues];
+    for (int i = 0; i < kVectors; ++i) {
+      float own[kVectorValues];
       read_floats(i, own);
 #pragma unroll
-      for (int j = 0; j < kPieceValues; ++j) values[i * kPieceValues + j] = own[j];
+      for (int j = 0; j < kVectorValues; ++j) values[i * kVectorValues + j] = own[j];
     }
     rotate_block(values);
 #pragma unroll
-    for (int i = 0; i < kPieces * kPieceValues; i += 2) {
-      pieces[i / kPieceValues].pairs[i % kPieceValues / 2] =
+    for (int i = 0; i < kVectors * kVectorValues; i += 2) {
+      vectors[i / kVectorValues].pairs[i % kVectorValues / 2] =
           kType == Type::kBf16 ? round_to_bf16(values[i], values[i + 1])
-                               : quantize_alike(values[i], values[i + 1]);
+                               : narrow_for_quantizing(values[i], values[i + 1]);
     }
   }
 
-  Piece piece(int index) const {
+  Vector vector(int index) const {
     if constexpr (kType == Type::kBf16) {
       const uint4 bits = *reinterpret_cast<const uint4*>(address(index));
       return {{bits.x, bits.y, bits.z, bits.w}};
     } else if constexpr (kType == Type::kMxfp4) {
-      return widen_to_bf16(*reinterpret_cast<const u32*>(address(index)), scale_as_bf16(*scale_));
+      return dequantize_to_bf16(*reinterpret_cast<const u32*>(address(index)),
+                                scale_as_bf16(*scale_));
     } else {
-      float values[kPieceValues];
+      float values[kVectorValues];
       load_floats<kType>(address(index), values);
-      Piece result;
+      Vector result;
 #pragma unroll
-      for (int i = 0; i < kPieceValues / 2; ++i) {
-        result.pairs[i] = quantize_alike(values[2 * i], values[2 * i + 1]);
+      for (int i = 0; i < kVectorValues / 2; ++i) {
+        result.pairs[i] = narrow_for_quantizing(values[2 * i], values[2 * i + 1]);
       }
       return result;
     }

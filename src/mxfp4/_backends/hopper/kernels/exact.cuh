@@ -1,8 +1,10 @@
 // The exact product, a warp at a time, on the bf16 tensor cores. bf16 holds every MXFP4 value as it
-// is, so this needs no rebase and takes any scales. It uses no shared memory and no barrier.
+// is, so this takes any scales and needs no rescale into FP8. It uses no shared memory and no
+// barrier.
 //
-// A lane takes one whole block of each chunk from its two features and from token `quad`. The
-// instruction expects another order along K, but both operands are permuted alike.
+// Of each k-block (four MX blocks), a lane takes one whole block: from its two weight rows, and
+// from token lane / 4. mma.sync expects another order along K, but both operands are permuted
+// alike.
 #pragma once
 
 #include "activations.cuh"
@@ -16,19 +18,19 @@ struct ActivationBlock {
                                                                    : 3;
   static constexpr float kTermRatio = 1 << (kBf16MantissaBits + 1);
 
-  Piece terms[kTerms][kBlockPieces];
+  Vector terms[kTerms][kBlockVectors];
 
   ActivationBlock(const Activations& x, u32 token, u32 block) {
-    const PieceReader<kInput> reader(x, kBlocks, token, block * kBlockPieces);
+    const VectorReader<kInput> reader(x, kBlocks, token, block * kBlockVectors);
     if constexpr (kTerms == 1) {
       reader.read(terms[0]);
       if constexpr (kQuantize && kInput != Type::kMxfp4) quantize(x.rule_carry);
     } else {
 #pragma unroll
-      for (int piece = 0; piece < kBlockPieces; ++piece) {
-        float values[kPieceValues];
-        reader.read_floats(piece, values);
-        split(piece, values);
+      for (int vector = 0; vector < kBlockVectors; ++vector) {
+        float values[kVectorValues];
+        reader.read_floats(vector, values);
+        split_into_terms(vector, values);
       }
     }
   }
@@ -39,9 +41,9 @@ struct ActivationBlock {
     const Rounder round = Rounder::to_elements(scale);
     const Pair factor = scale_as_bf16(scale);
 #pragma unroll
-    for (Piece& piece : terms[0]) {
+    for (Vector& vector : terms[0]) {
 #pragma unroll
-      for (Pair& pair : piece.pairs) pair = mul_bf16(round(pair), factor);
+      for (Pair& pair : vector.pairs) pair = mul_bf16(round(pair), factor);
     }
   }
 
@@ -52,12 +54,12 @@ struct ActivationBlock {
     return value == kept ? 0 : (value - kept) * kTermRatio;
   }
 
-  void split(int piece, float (&values)[kPieceValues]) {
+  void split_into_terms(int vector, float (&values)[kVectorValues]) {
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) {
 #pragma unroll
-      for (int i = 0; i < kPieceValues / 2; ++i) {
-        terms[term][piece].pairs[i] = truncate_to_bf16(values[2 * i], values[2 * i + 1]);
+      for (int i = 0; i < kVectorValues / 2; ++i) {
+        terms[term][vector].pairs[i] = truncate_to_bf16(values[2 * i], values[2 * i + 1]);
       }
 #pragma unroll
       for (float& value : values) value = remainder(value);
@@ -65,33 +67,34 @@ struct ActivationBlock {
   }
 };
 
-// One block of each of a lane's two features.
+// One MX block from each of a lane's two weight rows.
 struct WeightBlocks {
-  u32 codes[2][kBlockPieces];
+  u32 codes[2][kBlockVectors];
   Pair scales[2];
 
-  void load(const Strip& strip, u32 chunk) {
-    const uint4* from = reinterpret_cast<const uint4*>(strip.codes(chunk)) +
-                        index_in_quad() * kStripFeatures + 2 * quad_index();
-    const Pair bytes = strip.scales_of(*strip.scale_share(chunk), chunk);
+  void load(const WarpTile& warp_tile, u32 k_block) {
+    const uint4* from = reinterpret_cast<const uint4*>(warp_tile.codes(k_block)) +
+                        index_in_quad() * kWarpTileFeatures + 2 * quad_index();
+    const Pair bytes = warp_tile.scales_of(*warp_tile.scale_share(k_block), k_block);
 #pragma unroll
     for (int feature = 0; feature < 2; ++feature) {
-      const uint4 own = Strip::has_block(Strip::own_block(chunk)) ? from[feature] : uint4{};
+      const uint4 own = WarpTile::has_block(WarpTile::own_block(k_block)) ? from[feature] : uint4{};
       u32* words = codes[feature];
       words[0] = own.x, words[1] = own.y, words[2] = own.z, words[3] = own.w;
       scales[feature] = scale_as_bf16(u8(bytes >> 16 * feature));
     }
   }
 
-  // Widening here keeps one patch's registers few. Between patches, the compiler shares it.
-  float4 times(const Piece (&x)[kBlockPieces]) const {
+  // Dequantising here, and not in load(), keeps few registers live when there is one fragment. When
+  // there are several, the compiler does it once for all of them.
+  float4 times(const Vector (&x)[kBlockVectors]) const {
     float4 sum = {};
 #pragma unroll
-    for (int i = 0; i < kBlockPieces; ++i) {
-      const Piece even = widen_to_bf16(codes[0][i], scales[0]);
-      const Piece odd = widen_to_bf16(codes[1][i], scales[1]);
+    for (int i = 0; i < kBlockVectors; ++i) {
+      const Vector even = dequantize_to_bf16(codes[0][i], scales[0]);
+      const Vector odd = dequantize_to_bf16(codes[1][i], scales[1]);
 #pragma unroll
-      for (int j = 0; j < kPieceValues / 2; j += 2) {
+      for (int j = 0; j < kVectorValues / 2; j += 2) {
         mma_bf16(sum, {even.pairs[j], odd.pairs[j], even.pairs[j + 1], odd.pairs[j + 1]},
                  x[i].pairs[j], x[i].pairs[j + 1]);
       }
@@ -100,27 +103,31 @@ struct WeightBlocks {
   }
 };
 
-// Adds the product over some chunks to kRows by kPatches patches. The tensor cores truncate their
-// sums, so each chunk starts from zero and is added with proper rounding.
-template <Type kInput, bool kQuantize, int kUnroll = 1, int kRows, int kPatches>
-inline void add_exact_product(const Operands& operands, u32 first_strip, u32 first_token,
-                              u32 first_chunk, u32 end_chunk, float4 (&sums)[kRows][kPatches]) {
+// Adds the product over a range of k-blocks to the accumulator fragments of kRows warp tiles. The
+// tensor cores truncate their sums, so each k-block starts from zero and is added with proper
+// rounding.
+template <Type kInput, bool kQuantize, int kUnroll = 1, int kRows, int kFragments>
+inline void add_exact_product(const Operands& operands, u32 first_warp_tile, u32 first_token,
+                              u32 first_k_block, u32 end_k_block,
+                              float4 (&sums)[kRows][kFragments]) {
   using Block = ActivationBlock<kInput, kQuantize>;
 #pragma unroll kUnroll
-  for (u32 chunk = first_chunk; chunk < end_chunk; ++chunk) {
+  for (u32 k_block = first_k_block; k_block < end_k_block; ++k_block) {
     WeightBlocks weights[kRows];
 #pragma unroll
-    for (int s = 0; s < kRows; ++s) weights[s].load({operands.weights, first_strip + s}, chunk);
+    for (int s = 0; s < kRows; ++s) {
+      weights[s].load({operands.weights, first_warp_tile + s}, k_block);
+    }
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const Block x(operands.x, first_token + patch * kPatchTokens + quad_index(),
-                    Strip::own_block(chunk));
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const Block x(operands.x, first_token + fragment * kFragmentTokens + quad_index(),
+                    WarpTile::own_block(k_block));
       float significance = 1;
 #pragma unroll
       for (int term = 0; term < Block::kTerms; ++term, significance /= Block::kTermRatio) {
 #pragma unroll
         for (int s = 0; s < kRows; ++s) {
-          add_scaled(sums[s][patch], weights[s].times(x.terms[term]), significance);
+          add_scaled(sums[s][fragment], weights[s].times(x.terms[term]), significance);
         }
       }
     }

@@ -1,52 +1,57 @@
-// How the blocks of a cluster add up a tile whose K they have split. Each owns a run of the tile's
-// patches, and gets the others' sums for those in its inbox:
+// The split-K reduction of one output tile across a cluster, through distributed shared memory.
+// Each CTA owns a run of consecutive accumulator fragments, and the other CTAs send their partial
+// sums for those to its receive buffer:
 //
-//     | from the next block: patch 0 of strip 0, 1, ... | patch 1 | ... | from the one after | ...
+//     | from the next CTA: fragment 0 of warp tile 0, 1, ... | fragment 1 | ...
+//     | from the CTA after that: ...
 #pragma once
 
 #include "mma.cuh"
 
-template <int kPatches, int kTileStrips, int kClusterBlocks>
+template <int kFragments, int kCtaWarpTiles, int kClusterCtas>
 struct Exchange {
-  static constexpr int kRunPatches = ceil_div(kPatches, kClusterBlocks);
-  static constexpr int kRowBytes = kTileStrips * kPatchBytes;
-  static constexpr int kInboxBytes = (kClusterBlocks - 1) * kRunPatches * kRowBytes;
-  static_assert((kClusterBlocks - 1) * kRunPatches < kPatches, "every block owns a patch");
+  static constexpr int kRunFragments = ceil_div(kFragments, kClusterCtas);
+  static constexpr int kRowBytes = kCtaWarpTiles * kFragmentBytes;
+  static constexpr int kReceiveBufferBytes = (kClusterCtas - 1) * kRunFragments * kRowBytes;
+  static_assert((kClusterCtas - 1) * kRunFragments < kFragments, "every CTA owns a fragment");
 
-  Shared inbox, barrier;
+  Shared receive_buffer, barrier;
   u32 rank;
 
-  static u32 owner(u32 patch) { return patch / kRunPatches; }
+  static u32 owner(u32 fragment) { return fragment / kRunFragments; }
 
   // One thread calls this.
   void init_barrier() const {
-    const u32 own_patches = min(kRunPatches, kPatches - rank * kRunPatches);
+    const u32 own_fragments = min(kRunFragments, kFragments - rank * kRunFragments);
     ::init_barrier(barrier, 1);
     fence_barrier_init();
-    arrive_expecting(barrier, (kClusterBlocks - 1) * own_patches * kRowBytes);
+    arrive_expecting(barrier, (kClusterCtas - 1) * own_fragments * kRowBytes);
   }
 
-  // Completes this block's own patches. Every thread that is left in the cluster must call, once it
-  // has done with the memory that the inbox takes over.
-  void add_up(u32 strip_in_tile, float4 (&sums)[kPatches]) const {
-    const Shared first = inbox + strip_in_tile * kPatchBytes + lane_index() * sizeof(float4);
-    auto place = [&](u32 sender, int patch) {
-      return first + (sender * kRunPatches + patch % kRunPatches) * kRowBytes;
+  // Adds the other CTAs' partial sums to the fragments that this CTA owns. Every thread of the
+  // cluster that has not exited must call, once it has done with the memory that the receive buffer
+  // reuses.
+  void reduce(u32 warp_tile_in_cta, float4 (&sums)[kFragments]) const {
+    const Shared first =
+        receive_buffer + warp_tile_in_cta * kFragmentBytes + lane_index() * sizeof(float4);
+    auto place = [&](u32 sender, int fragment) {
+      return first + (sender * kRunFragments + fragment % kRunFragments) * kRowBytes;
     };
     cluster_arrive();
     cluster_wait();
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const u32 sender = (rank + kClusterBlocks - 1 - owner(patch)) % kClusterBlocks;
-      if (owner(patch) != rank)
-        send_to_block(owner(patch), place(sender, patch), sums[patch], barrier);
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const u32 sender = (rank + kClusterCtas - 1 - owner(fragment)) % kClusterCtas;
+      if (owner(fragment) != rank) {
+        send_to_cta(owner(fragment), place(sender, fragment), sums[fragment], barrier);
+      }
     }
     await_phase(barrier, 0);
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      if (owner(patch) != rank) continue;
-      add_to(sums[patch],
-             sum_patches<kClusterBlocks - 1>(place(0, patch), kRunPatches * kRowBytes));
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      if (owner(fragment) != rank) continue;
+      add_to(sums[fragment],
+             sum_fragments<kClusterCtas - 1>(place(0, fragment), kRunFragments * kRowBytes));
     }
   }
 };

@@ -1,17 +1,18 @@
-// MXFP4 arithmetic on pairs of bf16 values: choosing a scale, rounding to E2M1, and widening codes.
+// MXFP4 arithmetic on pairs of bf16 values: choosing a scale, rounding to E2M1, and dequantising. A
+// "block" is an MX block: 32 four-bit codes that share one scale byte.
 #pragma once
 
 #include "ptx.cuh"
 
 constexpr int kBlockValues = 32;
 constexpr int kBlockBytes = 16;
-// A piece is the 8 values of one 16-byte bf16 load, or of one word of codes.
-constexpr int kPieceValues = 8;
-constexpr int kBlockPieces = kBlockValues / kPieceValues;
-// A chunk is the step along K: four blocks, one for each lane of a quad.
-constexpr int kChunkBlocks = 4;
-constexpr int kChunkPieces = kChunkBlocks * kBlockPieces;
-constexpr int kChunkValues = kChunkBlocks * kBlockValues;
+// A vector is the 8 values of one 16-byte bf16 load, or of one 32-bit word of codes.
+constexpr int kVectorValues = 8;
+constexpr int kBlockVectors = kBlockValues / kVectorValues;
+// A k-block is the main loop's step along K: four MX blocks, one for each lane of a quad.
+constexpr int kBlocksPerKBlock = 4;
+constexpr int kVectorsPerKBlock = kBlocksPerKBlock * kBlockVectors;
+constexpr int kValuesPerKBlock = kBlocksPerKBlock * kBlockValues;
 
 constexpr int kExponentBias = 127;
 constexpr int kLargestE2m1Exponent = 2;
@@ -23,23 +24,23 @@ constexpr u32 kByteSigns = 0x80808080;
 constexpr u32 kCodeMagnitudes = 0x77777777;
 constexpr u32 kHighBytes = 0x7531;  // permute() selector: the high byte of four 16-bit values
 
-struct Piece {
-  Pair pairs[kPieceValues / 2];
+struct Vector {
+  Pair pairs[kVectorValues / 2];
 };
 
 // A 16-bit number in both halves. Sums and differences of these work on both at once, as long as
 // the result is not negative.
 constexpr Pair twice(int value) { return u16(value) * 0x10001u; }
-// Two bf16 exponent fields, or equally two powers of two.
+// `exponent` in the exponent field of both bf16 halves, which is also a pair of powers of two.
 constexpr Pair fields(int exponent) { return twice(exponent * (1 << kBf16MantissaBits)); }
 
-// The largest magnitude, twice. NaN wins, and as an integer compares above infinity.
-template <int kPieces>
-inline Pair largest_magnitude(const Piece (&pieces)[kPieces]) {
+// The largest magnitude, in both halves. NaN wins, and as an integer compares above infinity.
+template <int kVectors>
+inline Pair largest_magnitude(const Vector (&vectors)[kVectors]) {
   Pair largest;
 #pragma unroll
-  for (int i = 0; i < kPieces; ++i) {
-    const Pair* p = pieces[i].pairs;
+  for (int i = 0; i < kVectors; ++i) {
+    const Pair* p = vectors[i].pairs;
     Pair own = max_magnitude_bf16(max_magnitude_bf16(p[0], p[1]), max_magnitude_bf16(p[2], p[3]));
     largest = i == 0 ? own : max_magnitude_bf16(largest, own);
   }
@@ -57,13 +58,14 @@ inline u32 max_across_lanes(u32 value) {
   return value;
 }
 
-// The fields of four times a block's scale, before clamping. A rule is the number that carries into
-// the exponent exactly when the scale has to double.
+// The bf16 exponent fields of four times a block's scale, before clamping. `rule_carry` encodes the
+// scale rule: added to the largest magnitude, it carries into the exponent exactly when the rule
+// doubles the scale.
 inline Pair ruled_exponent(Pair largest, Pair rule_carry) {
   return (largest + rule_carry) & fields(-1);
 }
 
-// The scale byte.
+// The E8M0 scale byte of a block with this largest magnitude.
 inline u32 scale_for(Pair largest, Pair rule_carry) {
   const int exponent = u16(ruled_exponent(largest, rule_carry)) >> kBf16MantissaBits;
   return largest < twice(kBf16Infinity) ? max(exponent - kLargestE2m1Exponent, 0) : kNanScale;
@@ -71,11 +73,13 @@ inline u32 scale_for(Pair largest, Pair rule_carry) {
 
 // Rounds values to the E2M1 grid of one scale, and multiplies them by a power of two on the way.
 //
-// Adding 1.5 * 2^6 times a value's own binade leaves room for one mantissa bit, so the adder rounds
-// to nearest even for us. Below the scale, the scale stands in for the binade.
+// This is magic-number rounding. Adding 1.5 * 2^6 times a value's own binade leaves it one mantissa
+// bit, so the adder rounds to nearest even for us. For values below the scale, which are E2M1's
+// subnormals, the scale stands in for the binade.
 class Rounder {
  public:
-  // Both are powers of two: what to multiply by, and the scale times that.
+  // Both are powers of two: `gain` multiplies the values, and `gained_scale` is the scale times
+  // that.
   Rounder(Pair gain, Pair gained_scale)
       : gain_(gain),
         binade_to_magic_(add_int16(gain, twice(kTimes96 - kExponentBias * kExponentStep))),
@@ -94,7 +98,7 @@ class Rounder {
 
  private:
   static constexpr int kExponentStep = 1 << kBf16MantissaBits;
-  // Added to the bits of a power of two, these multiply it.
+  // Added to the bits of a bf16 power of two, these multiply it by 96 and by 6.
   static constexpr int kTimes96 = 6 * kExponentStep + kExponentStep / 2;
   static constexpr int kTimes6 = 2 * kExponentStep + kExponentStep / 2;
   Pair gain_, binade_to_magic_, least_magic_, limit_;
@@ -122,8 +126,8 @@ inline uint2 look_up_signed(u32 codes, uint2 table) {
 }
 
 // Eight codes times their scale. bf16 holds each result exactly, up to its largest number.
-inline Piece widen_to_bf16(u32 codes, Pair scale) {
-  // The two bytes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 in bf16.
+inline Vector dequantize_to_bf16(u32 codes, Pair scale) {
+  // The low and the high bytes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 in bf16.
   uint2 low = look_up_magnitudes(codes, {0xC0800000, 0xC0804000});
   uint2 high = look_up_signed(codes, {0x3F3F3F00, 0x40404040});
   constexpr u32 kFirstPair = 0x5140, kSecondPair = 0x7362;

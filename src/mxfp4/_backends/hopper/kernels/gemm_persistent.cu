@@ -1,137 +1,144 @@
-// The product for many tokens. One block stays on each SM, and works through tiles of the output.
+// The product for many tokens: a persistent, warp-specialised GEMM with one CTA on each SM.
 //
-//     warp 0         copies activations into the ring that stage_ring.cuh draws
+//     warp 0         copies activations into the ring of stages (see stage_ring.cuh)
 //     warps 1, 2     copy weights into it
-//     warp 3         sends for the first weights, and leaves
-//     warps 4 to 11  consumers: each multiplies a strip of 16 features by all the tile's tokens
+//     warp 3         prefetches the first weights into L2, and exits
+//     warps 4 to 11  consumers: each multiplies a warp tile (16 weight rows) by the tile's tokens
 //
-// The copies run ahead into the next tile while the consumers store this one. The first warpgroup
-// gives most of its registers to the other two. After its last tile, a block repairs what a rebase
-// has spoilt, so that the main loop keeps no registers for that.
+// The copies run ahead into the next output tile while the consumers store this one. The first
+// warpgroup gives most of its registers to the other two. Operands that the FP8 rescale cannot hold
+// leave non-finite outputs. A CTA recomputes those only after its last tile, so that the main loop
+// keeps no registers for the fallback.
 #include "consumer.cuh"
+#include "epilogue.cuh"
 #include "exchange.cuh"
-#include "output.cuh"
-#include "repair.cuh"
-#include "schedule.cuh"
+#include "fallback.cuh"
+#include "scheduler.cuh"
 #include "scratch.cuh"
 
 constexpr int kTokens = TOKENS;
-constexpr int kPatches = kTokens / kPatchTokens;
-constexpr int kTileStrips = 2 * kWarpgroupWarps;
+constexpr int kFragments = kTokens / kFragmentTokens;
+constexpr int kCtaWarpTiles = 2 * kWarpgroupWarps;
 constexpr int kStages = STAGES;
-constexpr int kClusterBlocks = CLUSTER_BLOCKS;
-constexpr int kConsumerThreads = kTileStrips * kWarpSize;
+constexpr int kClusterCtas = CLUSTER_BLOCKS;
+constexpr int kConsumerThreads = kCtaWarpTiles * kWarpSize;
 constexpr int kThreads = kWarpgroupWarps * kWarpSize + kConsumerThreads;
 constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
-static_assert(FEATURES == kTileStrips * kStripFeatures);
+static_assert(FEATURES == kCtaWarpTiles * kWarpTileFeatures);
 
-using Schedule = TileSchedule<kTokens, kTileStrips, kClusterBlocks>;
-using Consumer = TileConsumer<kTokens, kTileStrips, kStages, Schedule::kSplitChunks>;
+using Scheduler = TileScheduler<kTokens, kCtaWarpTiles, kClusterCtas>;
+using Consumer = TileConsumer<kTokens, kCtaWarpTiles, kStages, Scheduler::kSplitKBlocks>;
 using Ring = Consumer::Ring;
-using SplitSums = Exchange<kPatches, kTileStrips, kClusterBlocks>;
-using Writer = PatchWriter<Type::OUTPUT, Type::BIAS>;
+using SplitSums = Exchange<kFragments, kCtaWarpTiles, kClusterCtas>;
+using GemmEpilogue = Epilogue<Type::OUTPUT, Type::BIAS>;
 
-// Shared memory holds the ring, the inbox's barrier and the tables. The planner mirrors this.
+// Shared memory holds the ring, the split-K receive barrier and the dequantisation tables. The
+// planner mirrors this.
 constexpr int kTablesOffset = round_up(Ring::kBytes + kBarrierBytes, sizeof(Table));
 static_assert(kTablesOffset + kTablesBytes <= SHARED_BYTES, "plans.py has an outdated map");
 
-// A split tile is a block's last, so its inbox can take the ring's place.
+// Only a CTA's last tile can be split along K, so the receive buffer can reuse the ring's memory.
 inline SplitSums split_sums(Shared base) {
-  static_assert(SplitSums::kInboxBytes <= Ring::kStagesBytes);
-  return {base, base + Ring::kBytes, Schedule::rank()};
+  static_assert(SplitSums::kReceiveBufferBytes <= Ring::kStagesBytes);
+  return {base, base + Ring::kBytes, Scheduler::rank()};
 }
 
-inline bool owns(const Schedule& tile, u32 patch) {
-  return !tile.is_split() || SplitSums::owner(patch) == Schedule::rank();
+inline bool owns(const Scheduler& tile, u32 fragment) {
+  return !tile.is_split() || SplitSums::owner(fragment) == Scheduler::rank();
 }
 
 inline void prefetch_first_weights(const Operands& operands) {
-  const Schedule tile(operands);
-  if (PREFETCH_CHUNKS > 0 && tile.running() && lane_index() < kTileStrips) {
-    const u32 chunks = min(tile.chunks(), PREFETCH_CHUNKS);
-    Strip(operands.weights, tile.first_strip() + lane_index())
-        .prefetch(tile.first_chunk(), chunks, chunks);
+  const Scheduler tile(operands);
+  if (PREFETCH_K_BLOCKS > 0 && tile.running() && lane_index() < kCtaWarpTiles) {
+    const u32 k_blocks = min(tile.k_blocks(), PREFETCH_K_BLOCKS);
+    WarpTile(operands.weights, tile.first_warp_tile() + lane_index())
+        .prefetch(tile.first_k_block(), k_blocks, k_blocks);
   }
 }
 
 // A producer works its addresses out before it waits for the staging kernel.
 inline void produce(const Operands& operands, Ring ring, u32 warp) {
 #pragma unroll 1
-  for (Schedule tile(operands); tile.running(); tile.advance(), ring.finish_tile()) {
+  for (Scheduler tile(operands); tile.running(); tile.advance(), ring.finish_tile()) {
     if (warp == 0) {
-      const u8* tiles = staged_tile<kTokens>(operands, tile.token_tile(), tile.first_chunk());
+      const u8* tiles = staged_tile<kTokens>(operands, tile.token_tile(), tile.first_k_block());
       pin(tiles);
       await_predecessor();
       release_successor();
-      ring.copy_activations(tiles, tile.chunks());
+      ring.copy_activations(tiles, tile.k_blocks());
     } else {
-      u32 strip = tile.first_strip();
-      pin(strip);
-      // E4M3 tiles come from stage_rows, which starts us only once the weights are safe to read.
+      u32 warp_tile = tile.first_warp_tile();
+      pin(warp_tile);
+      // E4M3 activations come from stage_rows, which lets this kernel launch only once the weights
+      // are safe to read. So there is no need to wait for it here.
       if (!kQuantizes) await_predecessor();
-      ring.copy_weights(operands.weights, strip, warp - 1, tile.first_chunk(), tile.chunks());
+      ring.copy_weights(operands.weights, warp_tile, warp - 1, tile.first_k_block(),
+                        tile.k_blocks());
     }
   }
   ring.drain();
 }
 
-// Rounds take the bits of a word in turn. A shared bit costs only a needless look at a tile.
+// A round is one of this CTA's output tiles. Rounds 32 apart share a bit of the mask, which costs
+// only a needless check of a tile.
 inline u32 round_bit(u32 round) { return 1 << round % 32; }
 
-// Returns the bits of the rounds in which this warp stored a sum that was not finite.
-inline u32 consume(const Operands& operands, Shared base, u32 strip_in_tile) {
+// Returns the mask of the rounds in which this warp stored a non-finite sum.
+inline u32 consume(const Operands& operands, Shared base, u32 warp_tile_in_cta) {
   Ring ring(base);
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) ring.release(stage);
-  const Ring::Reader reader = ring.reader(strip_in_tile);
-  Schedule next(operands);
-  auto load_tops = [&] {
-    if (!kRebasesWeights || !next.running()) return uint4{};
-    return *staged_tops(operands, min(next.first_strip() + strip_in_tile, kStrips - 1));
+  const Ring::Reader reader = ring.reader(warp_tile_in_cta);
+  Scheduler next(operands);
+  auto load_max_scales = [&] {
+    if (!kRescalesWeights || !next.running()) return uint4{};
+    return *staged_max_scales(operands,
+                              min(next.first_warp_tile() + warp_tile_in_cta, kNumWarpTiles - 1));
   };
   await_predecessor();
-  uint4 tops = load_tops();
-  u32 spoilt_rounds = 0;
+  uint4 max_scales = load_max_scales();
+  u32 non_finite_rounds = 0;
 #pragma unroll 1
   for (u32 round = 0; next.running(); ++round, ring.finish_tile()) {
-    const Schedule tile = next;
-    const Widening widening(largest_tops(tops), base + kTablesOffset);
-    const u32 strip = tile.first_strip() + strip_in_tile;
-    float4 sums[kPatches];
-    Consumer{ring, reader, Strip(operands.weights, strip), widening, tile.chunks()}.multiply(sums);
+    const Scheduler tile = next;
+    const Dequantizer dequantizer(max_over_splits(max_scales), base + kTablesOffset);
+    const u32 warp_tile = tile.first_warp_tile() + warp_tile_in_cta;
+    float4 sums[kFragments];
+    Consumer{ring, reader, WarpTile(operands.weights, warp_tile), dequantizer, tile.k_blocks()}
+        .multiply(sums);
 
-    Writer writer(operands, strip, tile.first_token());
-    writer.load_bias();
+    GemmEpilogue epilogue(operands, warp_tile, tile.first_token());
+    epilogue.load_bias();
     next.advance();
-    tops = load_tops();
-    if constexpr (kClusterBlocks > 1) {
-      if (tile.is_split()) split_sums(base).add_up(strip_in_tile, sums);
+    max_scales = load_max_scales();
+    if constexpr (kClusterCtas > 1) {
+      if (tile.is_split()) split_sums(base).reduce(warp_tile_in_cta, sums);
     }
     float4 total = {};
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      if (!owns(tile, patch)) continue;
-      const float4 restored = widening.restore(sums[patch]);
-      writer.store(patch, restored);
-      add_to(total, restored);
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      if (!owns(tile, fragment)) continue;
+      const float4 scaled = dequantizer.undo_rescale(sums[fragment]);
+      epilogue.store(fragment, scaled);
+      add_to(total, scaled);
     }
-    if (needs_repair(total)) spoilt_rounds |= round_bit(round);
+    if (needs_fallback(total)) non_finite_rounds |= round_bit(round);
   }
-  return spoilt_rounds;
+  return non_finite_rounds;
 }
 
 inline bool any_consumer(bool flag) {
   return sync_threads_or(Ring::kNextNamedBarrier, kConsumerThreads, flag);
 }
 
-inline void repair(const Operands& operands, u32 warp, u32 spoilt_rounds) {
-  Schedule tile(operands);
+inline void run_fallback(const Operands& operands, u32 warp, u32 non_finite_rounds) {
+  Scheduler tile(operands);
 #pragma unroll 1
   for (u32 round = 0; tile.running(); ++round, tile.advance()) {
-    if (!any_consumer(spoilt_rounds & round_bit(round))) continue;
-    repair_tile<Type::INPUT, kPatches, kTileStrips, Writer>(
-        operands, tile.first_strip(), tile.first_token(), warp,
-        [&](u32 patch) { return owns(tile, patch); });
+    if (!any_consumer(non_finite_rounds & round_bit(round))) continue;
+    recompute_tile<Type::INPUT, kFragments, kCtaWarpTiles, GemmEpilogue>(
+        operands, tile.first_warp_tile(), tile.first_token(), warp,
+        [&](u32 fragment) { return owns(tile, fragment); });
   }
 }
 
@@ -140,7 +147,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(kSwizzleAtomBytes) u8 shared_memory[];
   const Shared base = shared_address(shared_memory);
   const u32 warp = warp_index();
-  if (kClusterBlocks > 1 && threadIdx.x == 0) split_sums(base).init_barrier();
+  if (kClusterCtas > 1 && threadIdx.x == 0) split_sums(base).init_barrier();
   if (warp == 0) Ring(base).init_barriers();
   fill_tables<kThreads>(base + kTablesOffset, warp);
   if (warp == kWarpgroupWarps - 1) prefetch_first_weights(operands);
@@ -151,9 +158,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (warp <= Ring::kWeightWarps) produce(operands, Ring(base), warp);
   } else {
     take_registers<kConsumerRegisters>();
-    const u32 spoilt_rounds = consume(operands, base, warp - kWarpgroupWarps);
-    if (kRebasesWeights && __builtin_expect(any_consumer(spoilt_rounds), false)) {
-      repair(operands, warp - kWarpgroupWarps, spoilt_rounds);
+    const u32 non_finite_rounds = consume(operands, base, warp - kWarpgroupWarps);
+    if (kRescalesWeights && __builtin_expect(any_consumer(non_finite_rounds), false)) {
+      run_fallback(operands, warp - kWarpgroupWarps, non_finite_rounds);
     }
   }
 }

@@ -1,8 +1,8 @@
 // The tensor-core instructions. Weights are the register operand, so rows of a matrix instruction
 // are output features and its columns are tokens.
 //
-// A warp's result is cut into patches of 16 features by 8 tokens. With quad = lane / 4 and
-// t = lane % 4, a lane holds one float4 of each patch:
+// A warp's accumulators are fragments of 16 features by 8 tokens. With quad = lane / 4 and t = lane
+// % 4, a lane holds one float4 of each fragment:
 //
 //                          token 2t   token 2t+1
 //     feature 2*quad           x          y
@@ -14,9 +14,9 @@
 
 #include "ptx.cuh"
 
-constexpr int kPatchFeatures = 16;
-constexpr int kPatchTokens = 8;
-constexpr int kPatchBytes = kWarpSize * sizeof(float4);
+constexpr int kFragmentFeatures = 16;
+constexpr int kFragmentTokens = 8;
+constexpr int kFragmentBytes = kWarpSize * sizeof(float4);
 constexpr int kWarpgroupWarps = 4;
 
 inline u32 quad_index() { return lane_index() / 4; }
@@ -26,14 +26,15 @@ inline void add_to(float4& sum, float4 term) {
   sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
 }
 
-// The compiler would otherwise put a loop's additions off until its end, and spill their terms.
+// An addition that stays where it is written. The compiler would otherwise sink a loop's additions
+// to its end, and spill their terms.
 inline void add_at_once(float4& sum, float4 term) {
   add_to(sum, term);
   asm volatile("" : "+f"(sum.x), "+f"(sum.y), "+f"(sum.z), "+f"(sum.w));
 }
 
-// Clears all but a patch's first tokens. Were the count a constant 1, ptxas would find half of
-// wgmma's results unused, give their registers away, and have to serialise it.
+// Zeroes all but a fragment's first `count` tokens. Were the count a constant 1, ptxas would find
+// half of wgmma's results unused, give their registers away, and have to serialise it.
 inline void keep_tokens(float4& sums, u32 count) {
   if (2 * index_in_quad() >= count) sums.x = sums.z = 0;
   if (2 * index_in_quad() + 1 >= count) sums.y = sums.w = 0;
@@ -44,9 +45,9 @@ inline void add_scaled(float4& sum, float4 term, float factor) {
          fmaf(term.w, factor, sum.w)};
 }
 
-// Adds kCount patches in a fixed order, which is what makes split-K deterministic.
+// Adds kCount fragments in a fixed order, which is what makes split-K deterministic.
 template <int kCount>
-inline float4 sum_patches(Shared first, int stride) {
+inline float4 sum_fragments(Shared first, int stride) {
   float4 sum = shared_at<float4>(first);
 #pragma unroll
   for (int i = 1; i < kCount; ++i) add_to(sum, shared_at<float4>(first + i * stride));

@@ -14,7 +14,7 @@ struct Activations {
   Pair rule_carry;
 };
 
-// In the shuffled layouts that shuffled.cuh draws.
+// In the shuffled layouts: see shuffled.cuh.
 struct Weights {
   const u8* codes;
   const u8* scales;
@@ -30,5 +30,5 @@ struct Operands {
   Activations x;
   Weights weights;
   Output out;
-  u8* staged;  // as scratch.cuh draws it, when stage_tiles runs first
+  u8* staged;  // a staging kernel's output, if one runs first: see scratch.cuh
 };

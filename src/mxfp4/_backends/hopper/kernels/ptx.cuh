@@ -25,7 +25,8 @@ inline u32 lane_index() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that the result is the same across the warp.
 inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
-// True in one lane of the warp. Unlike a test of the lane, it lets the compiler see that.
+// True in one lane of the warp. Unlike with `lane == 0`, the compiler knows that only one lane
+// passes.
 inline bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p; }"
@@ -34,7 +35,8 @@ inline bool elect_one() {
   return elected;
 }
 
-// Has a value computed by this point, such as an address before a wait, and not where it is used.
+// Forces a value to be computed by this point, such as an address before a wait. The compiler would
+// otherwise sink the computation to the first use.
 template <typename T>
 inline void pin(T*& pointer) {
   asm volatile("" : "+l"(pointer));
@@ -144,8 +146,8 @@ inline void take_registers() {
 // write global memory before this, unless it knows that no kernel still running touches it.
 inline void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Lets the next kernel be launched. If every kernel called it before its wait, ever more of them
-// would pile up.
+// Lets the next kernel be launched. If every kernel called this before its own wait, ever more
+// waiting kernels would pile up on the GPU.
 inline void release_successor() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // L2 is coherent, so a prefetch is safe before await_predecessor().
@@ -180,7 +182,7 @@ inline void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
-// Orders ordinary shared accesses before those of the tensor cores and the copy engine.
+// Orders ordinary shared-memory accesses before those of wgmma and TMA.
 inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 constexpr int kNamedBarriers = 16;
@@ -204,7 +206,7 @@ inline bool sync_threads_or(int barrier, int threads, bool flag) {
   return any;
 }
 
-// ---- Transaction barriers ----
+// ---- mbarriers ----
 
 constexpr int kBarrierBytes = 8;
 
@@ -239,7 +241,7 @@ inline void await_phase(Shared barrier, u32 parity) {
       : "memory");
 }
 
-// Has the copy engine fill shared memory, and count the bytes on the barrier.
+// A TMA copy into shared memory, which counts its bytes on the mbarrier.
 inline void copy_bulk(Shared to, const void* from, u32 bytes, Shared barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
@@ -253,17 +255,18 @@ inline void copy_bulk(Shared to, const void* from, u32 bytes, Shared barrier) {
 inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
-inline Shared in_block(Shared address, int rank) {
+inline Shared address_in_cta(Shared address, int rank) {
   Shared result;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address), "r"(rank));
   return result;
 }
 
-// Stores into the block of the given rank, and counts the bytes on that block's barrier.
-inline void send_to_block(int rank, Shared to, float4 value, Shared barrier) {
+// Stores into the shared memory of the CTA of this rank, and counts the bytes on that CTA's
+// mbarrier.
+inline void send_to_cta(int rank, Shared to, float4 value, Shared barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
-      "[%5];" ::"r"(in_block(to, rank)),
-      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(in_block(barrier, rank))
+      "[%5];" ::"r"(address_in_cta(to, rank)),
+      "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(address_in_cta(barrier, rank))
       : "memory");
 }

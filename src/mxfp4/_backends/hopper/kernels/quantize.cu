@@ -9,10 +9,10 @@ struct QuantizeOperands {
 };
 
 constexpr int kThreads = THREADS;
-constexpr int kLanePieces = 2;
-constexpr int kBlockLanes = kBlockPieces / kLanePieces;
+constexpr int kLaneVectors = 2;
+constexpr int kBlockLanes = kBlockVectors / kLaneVectors;
 
-inline u32 encode(const Piece& piece, const Rounder& round) {
+inline u32 encode(const Vector& vector, const Rounder& round) {
   // Times 2^-126, an element's exponent field and first mantissa bit are its code, subnormal or
   // not.
   const Pair to_code_bits = fields(1);
@@ -20,8 +20,8 @@ inline u32 encode(const Piece& piece, const Rounder& round) {
   constexpr Pair kSigns = 0x80008000, kMagnitudes = 0x00070007;
   u32 codes = 0;
 #pragma unroll
-  for (int i = 0; i < kPieceValues / 2; ++i) {
-    const Pair x = piece.pairs[i];
+  for (int i = 0; i < kVectorValues / 2; ++i) {
+    const Pair x = vector.pairs[i];
     // The sign comes from the input, because rounding to zero loses it.
     const Pair nibbles =
         (mul_bf16(round(x), to_code_bits) >> kCodeShift & kMagnitudes) | (x & kSigns) >> kSignShift;
@@ -35,18 +35,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const u64 index = u64(blockIdx.x) * kThreads + threadIdx.x;
   const u32 row_lanes = operands.blocks * kBlockLanes;
   const int token = index / row_lanes;
-  const PieceReader<Type::INPUT> reader(operands.x, operands.blocks, token,
-                                        index % row_lanes * kLanePieces);
+  const VectorReader<Type::INPUT> reader(operands.x, operands.blocks, token,
+                                         index % row_lanes * kLaneVectors);
   await_predecessor();
   release_successor();
 
-  Piece pieces[kLanePieces];
-  reader.read(pieces);
-  const u32 largest = max_across_lanes<1, kBlockLanes>(largest_magnitude(pieces));
+  Vector vectors[kLaneVectors];
+  reader.read(vectors);
+  const u32 largest = max_across_lanes<1, kBlockLanes>(largest_magnitude(vectors));
   if (token >= operands.x.tokens) return;
   const u32 scale = scale_for(largest, operands.x.rule_carry);
   const Rounder round = Rounder::to_elements(scale);
   operands.codes[index] =
-      scale != kNanScale ? uint2{encode(pieces[0], round), encode(pieces[1], round)} : uint2{};
+      scale != kNanScale ? uint2{encode(vectors[0], round), encode(vectors[1], round)} : uint2{};
   if (index % kBlockLanes == 0) operands.scales[index / kBlockLanes] = scale;
 }

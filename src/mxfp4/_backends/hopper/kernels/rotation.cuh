@@ -3,7 +3,7 @@
 
 #include "format.cuh"
 
-// Neighbouring lanes share a block, kValues each, and the whole warp must call.
+// Neighbouring lanes share an MX block, kValues values each, and the whole warp must call.
 template <int kValues>
 inline void rotate_block(float (&values)[kValues]) {
 #pragma unroll

@@ -1,29 +1,34 @@
-// What stage_tiles or stage_rows leaves in scratch memory for a GEMM:
+// What a staging kernel (stage_tiles or stage_rows) leaves in scratch memory for the GEMM:
 //
-//     | tops of strip 0 | of strip 1 | ... | token tile 0: chunk 0, 1, ... | token tile 1 | ...
+//     | max scales of warp tile 0, 1, ... | token tile 0: k-block 0, 1, ... | token tile 1 | ...
 //
-// Only gemm_persistent needs tops. A strip's are a Pair for each quad and each quarter of K.
+// The max scales are each weight row's largest scale byte, for each quarter of K. A warp tile's 16
+// rows are stored as eight uint4: one for every two rows, with a Pair for each quarter. Only
+// gemm_persistent needs them. tiles.cuh has the layout of the activation tiles.
 #pragma once
 
-#include "widen.cuh"
+#include "dequantize.cuh"
 
-constexpr int kTopSlices = sizeof(uint4) / sizeof(Pair);
-constexpr int kStripTopsBytes = kStripFeatures / 2 * sizeof(uint4);
-constexpr u64 kTopsBytes =
-    STAGES_TOPS ? ceil_div(u64(kStrips) * kStripTopsBytes, kSwizzleAtomBytes) * kSwizzleAtomBytes
-                : 0;
+constexpr int kMaxScaleSplits = sizeof(uint4) / sizeof(Pair);
+constexpr int kWarpTileMaxScalesBytes = kWarpTileFeatures / 2 * sizeof(uint4);
+constexpr u64 kMaxScalesBytes =
+    STAGES_MAX_SCALES ? ceil_div(u64(kNumWarpTiles) * kWarpTileMaxScalesBytes, kSwizzleAtomBytes) *
+                            kSwizzleAtomBytes
+                      : 0;
 
-inline uint4* staged_tops(const Operands& operands, u32 strip) {
-  return reinterpret_cast<uint4*>(operands.staged + u64(strip) * kStripTopsBytes) + quad_index();
+inline uint4* staged_max_scales(const Operands& operands, u32 warp_tile) {
+  return reinterpret_cast<uint4*>(operands.staged + u64(warp_tile) * kWarpTileMaxScalesBytes) +
+         quad_index();
 }
 
-inline Pair largest_tops(uint4 tops) {
-  return max_uint16(max_uint16(tops.x, tops.y), max_uint16(tops.z, tops.w));
+inline Pair max_over_splits(uint4 max_scales) {
+  return max_uint16(max_uint16(max_scales.x, max_scales.y), max_uint16(max_scales.z, max_scales.w));
 }
 
 template <int kTokens>
-inline u8* staged_tile(const Operands& operands, u32 token_tile, u32 chunk) {
-  return operands.staged + kTopsBytes + (u64(token_tile) * kChunks + chunk) * tile_bytes(kTokens);
+inline u8* staged_tile(const Operands& operands, u32 token_tile, u32 k_block) {
+  return operands.staged + kMaxScalesBytes +
+         (u64(token_tile) * kNumKBlocks + k_block) * tile_bytes(kTokens);
 }
 
 // ---- For the two staging kernels ----
@@ -37,59 +42,65 @@ inline void store_slots(u8* tile, u32 offset, const u32 (&slots)[kSlots]) {
 }
 
 template <int kTokens>
-inline void store_factor(u8* tile, u32 token, float factor) {
-  *reinterpret_cast<float*>(tile + panel_bytes(kTokens) + factor_offset<kTokens>(token)) = factor;
+inline void store_token_scale(u8* tile, u32 token, float token_scale) {
+  *reinterpret_cast<float*>(tile + subtile_bytes(kTokens) + token_scale_offset<kTokens>(token)) =
+      token_scale;
 }
 
-// A kernel's first blocks find the tops. A warp takes a slice of the two strips that share their
-// tiles of scales, which is little enough to have all its loads in flight at once.
-constexpr int kTopStrips = 2;
-constexpr int top_blocks(int warps) {
-  return STAGES_TOPS ? ceil_div(ceil_div(kStrips, kTopStrips) * kTopSlices, warps) : 0;
+// A staging kernel's first CTAs find the max scales. A warp takes a quarter of K for the two warp
+// tiles that share their scale tiles, which is little enough to have all its loads in flight at
+// once.
+constexpr int kMaxScaleWarpTiles = 2;
+constexpr int max_scale_ctas(int warps) {
+  return STAGES_MAX_SCALES
+             ? ceil_div(ceil_div(kNumWarpTiles, kMaxScaleWarpTiles) * kMaxScaleSplits, warps)
+             : 0;
 }
 
 template <int kWarps, typename Wait>
-inline void stage_tops(const Operands& operands, Wait await_operands) {
-  constexpr u32 kSliceChunks = round_up(ceil_div(kChunks, kTopSlices), kScaleTileChunks);
+inline void stage_max_scales(const Operands& operands, Wait await_operands) {
+  constexpr u32 kSplitKBlocks = round_up(ceil_div(kNumKBlocks, kMaxScaleSplits), kScaleTileKBlocks);
   const u32 task = blockIdx.x * kWarps + warp_index();
-  const u32 first_strip = task / kTopSlices * kTopStrips, slice = task % kTopSlices;
-  const Strip strips[] = {{operands.weights, first_strip}, {operands.weights, first_strip + 1}};
+  const u32 first_warp_tile = task / kMaxScaleSplits * kMaxScaleWarpTiles,
+            split = task % kMaxScaleSplits;
+  const WarpTile warp_tiles[] = {{operands.weights, first_warp_tile},
+                                 {operands.weights, first_warp_tile + 1}};
   await_operands();
-  Pair tops[] = {kLeastTops, kLeastTops};
+  Pair max_scales[] = {kLeastMaxScales, kLeastMaxScales};
 #pragma unroll 8
-  for (u32 i = 0; i < kSliceChunks; i += kScaleTileChunks) {
-    // A short slice reads the last tile again.
-    const u32 chunk =
-        min(slice * kSliceChunks + i, round_up(kChunks, kScaleTileChunks) - kScaleTileChunks);
-    __builtin_assume(chunk % kScaleTileChunks == 0);
-    const uint2 share = __ldcg(strips[0].scale_share(chunk));
+  for (u32 i = 0; i < kSplitKBlocks; i += kScaleTileKBlocks) {
+    // Past the end of K, this reads the last scale tile again, which cannot change a maximum.
+    const u32 k_block = min(split * kSplitKBlocks + i,
+                            round_up(kNumKBlocks, kScaleTileKBlocks) - kScaleTileKBlocks);
+    __builtin_assume(k_block % kScaleTileKBlocks == 0);
+    const uint2 share = __ldcg(warp_tiles[0].scale_share(k_block));
 #pragma unroll
-    for (int s = 0; s < kTopStrips; ++s) {
-      tops[s] = max_uint16(tops[s], strips[s].scales_of(share, chunk));
-      tops[s] = max_uint16(tops[s], strips[s].scales_of(share, chunk + 1));
+    for (int s = 0; s < kMaxScaleWarpTiles; ++s) {
+      max_scales[s] = max_uint16(max_scales[s], warp_tiles[s].scales_of(share, k_block));
+      max_scales[s] = max_uint16(max_scales[s], warp_tiles[s].scales_of(share, k_block + 1));
     }
   }
 #pragma unroll
-  for (int s = 0; s < kTopStrips; ++s) {
-    const Pair of_quad = tops_of_quad(tops[s]);
-    if (first_strip + s < kStrips && index_in_quad() == 0) {
-      reinterpret_cast<Pair*>(staged_tops(operands, first_strip + s))[slice] = of_quad;
+  for (int s = 0; s < kMaxScaleWarpTiles; ++s) {
+    const Pair of_quad = max_across_quad(max_scales[s]);
+    if (first_warp_tile + s < kNumWarpTiles && index_in_quad() == 0) {
+      reinterpret_cast<Pair*>(staged_max_scales(operands, first_warp_tile + s))[split] = of_quad;
     }
   }
 }
 
-// Each block from `first_block` on fetches its share of a buffer into L2.
+// Each CTA from `first_cta` on prefetches its share of a buffer into L2.
 template <u64 kBytes>
-inline void prefetch_share(const u8* buffer, u32 first_block) {
+inline void prefetch_share(const u8* buffer, u32 first_cta) {
   constexpr u32 kGrain = 256;
-  const u32 share = ceil_div(u32(ceil_div(kBytes, kGrain)), gridDim.x - first_block) * kGrain;
-  const u32 start = (blockIdx.x - first_block) * share;
+  const u32 share = ceil_div(u32(ceil_div(kBytes, kGrain)), gridDim.x - first_cta) * kGrain;
+  const u32 start = (blockIdx.x - first_cta) * share;
   if (start < kBytes) prefetch_to_l2(buffer + start, min(share, u32(kBytes) - start));
 }
 
-inline void prefetch_weights(const Weights& weights, u32 first_block) {
+inline void prefetch_weights(const Weights& weights, u32 first_cta) {
   if (warp_index() == 0 && elect_one()) {
-    prefetch_share<strip_scales_offset(kBlocks, kStrips + 1)>(weights.scales, first_block);
-    prefetch_share<strip_codes_offset(kBlocks, kStrips)>(weights.codes, first_block);
+    prefetch_share<warp_tile_scales_offset(kBlocks, kNumWarpTiles + 1)>(weights.scales, first_cta);
+    prefetch_share<warp_tile_codes_offset(kBlocks, kNumWarpTiles)>(weights.codes, first_cta);
   }
 }

@@ -1,34 +1,34 @@
 // Addresses in the shuffled layouts, which are aiter's.
 //
-// Codes: a strip of 16 features is contiguous, block after block.
+// Codes: a warp tile, which is 16 weight rows (features), is contiguous, MX block after MX block.
 //
 //     | block 0: feature 0, 1, ... 15 | block 1: feature 0, 1, ... 15 | ...     16 bytes each
 //
-// Scales: two strips share a 256-byte tile for every two chunks.
+// Scales: two warp tiles share a 256-byte scale tile for every two k-blocks (of four blocks each).
 //
-//     byte = 64 * (block % 4) + 4 * (feature % 16) + 2 * (chunk % 2) + strip % 2
+//     byte = 64 * (block % 4) + 4 * (feature % 16) + 2 * (k_block % 2) + warp_tile % 2
 //
 // Scales beyond the last block or feature exist, but may hold anything.
 #pragma once
 
 #include "format.cuh"
 
-constexpr int kStripFeatures = 16;
-constexpr int kStripBlockBytes = kStripFeatures * kBlockBytes;
-constexpr int kStripChunkBytes = kChunkBlocks * kStripBlockBytes;
+constexpr int kWarpTileFeatures = 16;
+constexpr int kWarpTileBlockBytes = kWarpTileFeatures * kBlockBytes;
+constexpr int kWarpTileKBlockBytes = kBlocksPerKBlock * kWarpTileBlockBytes;
 constexpr int kScaleTileBytes = 256;
-constexpr int kScaleTileChunks = 2;
-constexpr int kScaleTileBlocks = kScaleTileChunks * kChunkBlocks;
+constexpr int kScaleTileKBlocks = 2;
+constexpr int kScaleTileBlocks = kScaleTileKBlocks * kBlocksPerKBlock;
 
-constexpr u64 strip_codes_offset(u32 blocks, u32 strip) {
-  return u64(strip) * blocks * kStripBlockBytes;
+constexpr u64 warp_tile_codes_offset(u32 blocks, u32 warp_tile) {
+  return u64(warp_tile) * blocks * kWarpTileBlockBytes;
 }
 
-constexpr u64 strip_scales_offset(u32 blocks, u32 strip) {
-  return u64(strip / 2) * ceil_div(blocks, kScaleTileBlocks) * kScaleTileBytes;
+constexpr u64 warp_tile_scales_offset(u32 blocks, u32 warp_tile) {
+  return u64(warp_tile / 2) * ceil_div(blocks, kScaleTileBlocks) * kScaleTileBytes;
 }
 
-constexpr u32 offset_in_scale_tile(u32 strip, u32 feature_in_strip, u32 block) {
-  return block % kChunkBlocks * 64 + feature_in_strip * 4 + block / kChunkBlocks % 2 * 2 +
-         strip % 2;
+constexpr u32 offset_in_scale_tile(u32 warp_tile, u32 row_in_warp_tile, u32 block) {
+  return block % kBlocksPerKBlock * 64 + row_in_warp_tile * 4 + block / kBlocksPerKBlock % 2 * 2 +
+         warp_tile % 2;
 }

@@ -1,19 +1,19 @@
-// gemm_persistent's ring in shared memory, and the producer warps that fill it. A stage holds one
-// chunk of everything that a tile of the output needs:
+// gemm_persistent's pipeline: a ring of stages in shared memory, and the producer warps that fill
+// it. A stage holds one k-block of everything that a tile of the output needs:
 //
-//     | activation tile | strip 0 | strip 1 | ... | scale tile of strips 0 and 1 | ...
+//     | activation tile | codes of warp tile 0, 1, ... | scale tile of warp tiles 0 and 1 | ...
 //
-// A transaction barrier says that a stage is full, and a named barrier that it is empty.
+// An mbarrier says that a stage is full, and a named barrier that it is empty.
 #pragma once
 
-#include "widen.cuh"
+#include "dequantize.cuh"
 
-template <int kTokens, int kTileStrips, int kStages>
+template <int kTokens, int kCtaWarpTiles, int kStages>
 class StageRing {
   static constexpr int kCodes = padded_tile_bytes(kTokens);
-  static constexpr int kScales = kCodes + kTileStrips * kStripChunkBytes;
+  static constexpr int kScales = kCodes + kCtaWarpTiles * kWarpTileKBlockBytes;
   static constexpr int kStageBytes =
-      round_up(kScales + kTileStrips / 2 * kScaleTileBytes, kSwizzleAtomBytes);
+      round_up(kScales + kCtaWarpTiles / 2 * kScaleTileBytes, kSwizzleAtomBytes);
 
  public:
   static constexpr int kStagesBytes = kStages * kStageBytes;
@@ -34,11 +34,12 @@ class StageRing {
     __syncwarp();
   }
 
-  // Every tile starts at stage 0, so that an unrolled round of stages has constant addresses.
+  // A round is one pass through the ring. Every output tile starts at stage 0, so that an unrolled
+  // round has constant addresses.
   struct Position {
     int round, stage;
 
-    u32 chunk() const { return round * kStages + stage; }
+    u32 k_block() const { return round * kStages + stage; }
     Position next() const { return {round + (stage + 1) / kStages, (stage + 1) % kStages}; }
   };
 
@@ -55,19 +56,19 @@ class StageRing {
     Shared codes[2], scales;
   };
 
-  Reader reader(u32 strip_in_tile) const {
+  Reader reader(u32 warp_tile_in_cta) const {
     const Shared codes =
-        base_ + kCodes + strip_in_tile * kStripChunkBytes + StagedStrip::read_offset();
-    const Shared scales = base_ + kScales + strip_in_tile / 2 * kScaleTileBytes;
-    return {{codes, codes ^ kBlockBytes}, scales + Strip::share_offset()};
+        base_ + kCodes + warp_tile_in_cta * kWarpTileKBlockBytes + SharedWarpTile::read_offset();
+    const Shared scales = base_ + kScales + warp_tile_in_cta / 2 * kScaleTileBytes;
+    return {{codes, codes ^ kBlockBytes}, scales + WarpTile::share_offset()};
   }
 
-  static WeightChunk weights(const Reader& reader, Position at, const Strip& strip,
-                             const Widening& widening) {
+  static WeightKBlock weights(const Reader& reader, Position at, const WarpTile& warp_tile,
+                              const Dequantizer& dequantizer) {
     const u32 offset = at.stage * kStageBytes;
-    const Pair scales = strip.scales_of(shared_at<uint2>(reader.scales + offset), at.chunk());
-    WeightChunk result;
-    widening.prepare<2>(result, scales);
+    const Pair scales = warp_tile.scales_of(shared_at<uint2>(reader.scales + offset), at.k_block());
+    WeightKBlock result;
+    dequantizer.prepare<2>(result, scales);
 #pragma unroll
     for (int i = 0; i < 2; ++i) result.codes[i] = shared_at<uint4>(reader.codes[i] + offset);
     return result;
@@ -77,17 +78,18 @@ class StageRing {
 
   void await_empty(u32 stage) const { sync_threads(kFirstNamedBarrier + stage, kEmptyThreads); }
 
-  // Meets the consumers' last releases.
+  // Waits for the consumers' last release of each stage, so that no named barrier is left half
+  // done.
   void drain() const {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) await_empty(stage);
   }
 
-  void copy_activations(const u8* tiles, u32 chunks) const {
-    for_each_position(chunks, [&](Position at) {
-      // Every chunk has the same factors, and the consumers read the last one's.
-      const bool last = at.chunk() == chunks - 1;
-      const u32 bytes = last ? tile_bytes(kTokens) : kPanels * panel_bytes(kTokens);
+  void copy_activations(const u8* tiles, u32 k_blocks) const {
+    for_each_position(k_blocks, [&](Position at) {
+      // Every k-block has the same token scales, so only the last one's are copied and read.
+      const bool last = at.k_block() == k_blocks - 1;
+      const u32 bytes = last ? tile_bytes(kTokens) : kSubtiles * subtile_bytes(kTokens);
       await_empty(at.stage);
       if (elect_one()) {
         arrive_expecting(full(at.stage), bytes);
@@ -98,55 +100,57 @@ class StageRing {
     });
   }
 
-  // Strips beyond the last are filled with zeros.
-  void copy_weights(const Weights& weights, u32 tile_strip, u32 weight_warp, u32 first_chunk,
-                    u32 chunks) const {
-    constexpr int kOwnStrips = kTileStrips / kWeightWarps;
+  // Warp tiles beyond the weight's last are filled with zeros.
+  void copy_weights(const Weights& weights, u32 cta_warp_tile, u32 weight_warp, u32 first_k_block,
+                    u32 k_blocks) const {
+    constexpr int kOwnWarpTiles = kCtaWarpTiles / kWeightWarps;
     constexpr int kTileLanes = kScaleTileBytes / kBlockBytes;
-    static_assert(kOwnStrips / 2 * kTileLanes == kWarpSize, "a warp copies its scales at once");
-    constexpr bool kRagged = kStrips % kTileStrips != 0;
-    const u32 own = weight_warp * kOwnStrips, first = tile_strip + own;
+    static_assert(kOwnWarpTiles / 2 * kTileLanes == kWarpSize, "a warp copies its scales at once");
+    constexpr bool kRagged = kNumWarpTiles % kCtaWarpTiles != 0;
+    const u32 own = weight_warp * kOwnWarpTiles, first = cta_warp_tile + own;
     const u32 own_scales = lane_index() / kTileLanes * 2;
     const u8* codes =
-        weights.codes + strip_codes_offset(kBlocks, first) + lane_index() * kBlockBytes;
-    const u8* scales = weights.scales + strip_scales_offset(kBlocks, first + own_scales) +
+        weights.codes + warp_tile_codes_offset(kBlocks, first) + lane_index() * kBlockBytes;
+    const u8* scales = weights.scales + warp_tile_scales_offset(kBlocks, first + own_scales) +
                        lane_index() % kTileLanes * kBlockBytes;
-    const u32 codes_to = kCodes + own * kStripChunkBytes + StagedStrip::write_offset();
+    const u32 codes_to = kCodes + own * kWarpTileKBlockBytes + SharedWarpTile::write_offset();
     const u32 scales_to = kScales + own / 2 * kScaleTileBytes + lane_index() * kBlockBytes;
-    codes += first_chunk * kStripChunkBytes;
-    scales += first_chunk / kScaleTileChunks * kScaleTileBytes;
-    for_each_position(chunks, [&](Position at) {
-      const u32 chunk = at.chunk();
+    codes += first_k_block * kWarpTileKBlockBytes;
+    scales += first_k_block / kScaleTileKBlocks * kScaleTileBytes;
+    for_each_position(k_blocks, [&](Position at) {
+      const u32 k_block = at.k_block();
       await_empty(at.stage);
 #pragma unroll
-      for (int i = 0; i < kOwnStrips; ++i) {
-        StagedStrip::copy(tile(at.stage) + codes_to, i * kStripChunkBytes,
-                          codes + strip_codes_offset(kBlocks, i), chunk,
-                          !kRagged || first + i < kStrips);
+      for (int i = 0; i < kOwnWarpTiles; ++i) {
+        SharedWarpTile::copy(tile(at.stage) + codes_to, i * kWarpTileKBlockBytes,
+                             codes + warp_tile_codes_offset(kBlocks, i), k_block,
+                             !kRagged || first + i < kNumWarpTiles);
       }
       copy_async_or_zero(tile(at.stage) + scales_to, scales,
-                         !kRagged || first + own_scales < kStrips);
+                         !kRagged || first + own_scales < kNumWarpTiles);
       arrive_after_copies(full(at.stage));
-      codes += kStripChunkBytes, scales += chunk % kScaleTileChunks * kScaleTileBytes;
+      codes += kWarpTileKBlockBytes, scales += k_block % kScaleTileKBlocks * kScaleTileBytes;
     });
   }
 
  private:
-  static constexpr int kEmptyThreads = (kTileStrips + kWeightWarps + 1) * kWarpSize;
+  static constexpr int kEmptyThreads = (kCtaWarpTiles + kWeightWarps + 1) * kWarpSize;
 
   Shared full(u32 stage) const { return base_ + kStagesBytes + stage * kBarrierBytes; }
 
-  // Only a block's last tile may be split, so those done were whole.
+  // The phase of the stage's mbarrier. Only a CTA's last tile may be split along K, so each
+  // finished tile took all kNumKBlocks.
   u32 parity(Position at) const {
-    const u32 uses_in_a_tile = kChunks / kStages + (at.stage < kChunks % kStages);
+    const u32 uses_in_a_tile = kNumKBlocks / kStages + (at.stage < kNumKBlocks % kStages);
     return (tiles_done_ * uses_in_a_tile + at.round) % 2;
   }
 
   template <typename Action>
-  static void for_each_position(u32 chunks, Action action) {
+  static void for_each_position(u32 k_blocks, Action action) {
 #pragma unroll 1
-    for (u32 chunk = 0; chunk < chunks; ++chunk)
-      action(Position{int(chunk / kStages), int(chunk % kStages)});
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
+      action(Position{int(k_block / kStages), int(k_block % kStages)});
+    }
   }
 
   Shared base_;

@@ -1,17 +1,17 @@
-// Quantises activations into tiles. A block takes one token, so that all its chunks can share one
-// factor. For many tokens, loading a factor for every chunk would cost a GEMM a quarter of its
-// time.
+// A staging kernel: quantises activations into the GEMM's E4M3 tiles (see scratch.cuh). A CTA takes
+// one token, so that all its k-blocks can share one token scale. For many tokens, loading a scale
+// for every k-block would cost the GEMM a quarter of its time.
 #include "activations.cuh"
 #include "scratch.cuh"
 
 constexpr int kTokens = TOKENS;
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kLanePieces = 2;
-constexpr int kTrips = ceil_div(kChunks * kChunkPieces, kThreads* kLanePieces);
+constexpr int kLaneVectors = 2;
+constexpr int kIterations = ceil_div(kNumKBlocks * kVectorsPerKBlock, kThreads* kLaneVectors);
 
-// The whole block must call.
-inline u32 max_across_block(u32 value) {
+// The whole CTA must call.
+inline u32 max_across_cta(u32 value) {
   extern __shared__ u32 of_warp[];
   value = __reduce_max_sync(kAllLanes, value);
   if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = value;
@@ -19,7 +19,8 @@ inline u32 max_across_block(u32 value) {
   return __reduce_max_sync(kAllLanes, of_warp[lane_index() % kWarps]);
 }
 
-// In this order, the GEMM may read its weights as soon as it starts, while this kernel still runs.
+// Waiting before the release means that every earlier kernel has finished when the GEMM starts. So
+// it may read its weights at once, while this kernel still runs.
 inline void await_operands() {
   await_predecessor();
   release_successor();
@@ -27,38 +28,45 @@ inline void await_operands() {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     stage_rows(const __grid_constant__ Operands operands) {
-  if (int(blockIdx.x) < top_blocks(kWarps)) return stage_tops<kWarps>(operands, await_operands);
-  const u32 token = blockIdx.x - top_blocks(kWarps);
-  auto first_piece = [](int trip) { return (trip * kThreads + threadIdx.x) * kLanePieces; };
-  PieceReader<Type::INPUT> readers[kTrips];
-#pragma unroll
-  for (int trip = 0; trip < kTrips; ++trip) {
-    readers[trip] = {operands.x, kBlocks, token, first_piece(trip)};
-    readers[trip].prefetch();
+  if (int(blockIdx.x) < max_scale_ctas(kWarps)) {
+    return stage_max_scales<kWarps>(operands, await_operands);
   }
-  if (PREFETCH_WEIGHTS) prefetch_weights(operands.weights, top_blocks(kWarps));
+  const u32 token = blockIdx.x - max_scale_ctas(kWarps);
+  auto first_vector = [](int iteration) {
+    return (iteration * kThreads + threadIdx.x) * kLaneVectors;
+  };
+  VectorReader<Type::INPUT> readers[kIterations];
+#pragma unroll
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    readers[iteration] = {operands.x, kBlocks, token, first_vector(iteration)};
+    readers[iteration].prefetch();
+  }
+  if (PREFETCH_WEIGHTS) prefetch_weights(operands.weights, max_scale_ctas(kWarps));
   await_operands();
 
-  Piece pieces[kTrips][kLanePieces];
+  Vector vectors[kIterations][kLaneVectors];
 #pragma unroll
-  for (int trip = 0; trip < kTrips; ++trip) readers[trip].read(pieces[trip]);
-  BlockScale scales[kTrips];
-  Pair top = 0;
-#pragma unroll
-  for (int trip = 0; trip < kTrips; ++trip) {
-    scales[trip] = BlockScale::of(pieces[trip], operands.x.rule_carry);
-    top = max(top, scales[trip].exponent);
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    readers[iteration].read(vectors[iteration]);
   }
-  const ActivationRebase<Window::kWithSubnormals> rebase(max_across_block(top));
+  BlockScale scales[kIterations];
+  Pair max_scale = 0;
+#pragma unroll
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    scales[iteration] = BlockScale::of(vectors[iteration], operands.x.rule_carry);
+    max_scale = max(max_scale, scales[iteration].exponent);
+  }
+  const ActivationRescale<GapLimit::kWithSubnormals> rescale(max_across_cta(max_scale));
 
 #pragma unroll
-  for (int trip = 0; trip < kTrips; ++trip) {
-    const u32 chunk = first_piece(trip) / kChunkPieces, piece = first_piece(trip) % kChunkPieces;
-    if (chunk >= kChunks) break;
-    u32 slots[kLanePieces * kPieceSlots];
-    rebase.encode(pieces[trip], scales[trip], slots);
-    u8* tile = staged_tile<kTokens>(operands, token / kTokens, chunk);
-    store_slots(tile, piece_offset<kTokens>(token % kTokens, piece), slots);
-    if (piece == 0) store_factor<kTokens>(tile, token % kTokens, rebase.factor());
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    const u32 k_block = first_vector(iteration) / kVectorsPerKBlock,
+              vector = first_vector(iteration) % kVectorsPerKBlock;
+    if (k_block >= kNumKBlocks) break;
+    u32 slots[kLaneVectors * kVectorSlots];
+    rescale.encode(vectors[iteration], scales[iteration], slots);
+    u8* tile = staged_tile<kTokens>(operands, token / kTokens, k_block);
+    store_slots(tile, vector_offset<kTokens>(token % kTokens, vector), slots);
+    if (vector == 0) store_token_scale<kTokens>(tile, token % kTokens, rescale.token_scale());
   }
 }

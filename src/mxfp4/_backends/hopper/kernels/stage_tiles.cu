@@ -1,71 +1,76 @@
-// Writes the scratch memory that scratch.cuh draws: it quantises or rearranges activations into
-// tiles, and finds each feature's largest scale. Tokens beyond the last are written as zeros.
+// A staging kernel: quantises or rearranges activations into the GEMM's tiles, and finds each
+// weight row's largest scale (see scratch.cuh). Tokens beyond the last are written as zeros.
 #include "activations.cuh"
 #include "scratch.cuh"
 
 constexpr int kTokens = TOKENS;
-constexpr int kLanePieces = 2;
-constexpr int kLaneSlots = kLanePieces * kPieceSlots;
-constexpr int kChunkLanes = kChunkPieces / kLanePieces;
+constexpr int kLaneVectors = 2;
+constexpr int kLaneSlots = kLaneVectors * kVectorSlots;
+constexpr int kLanesPerKBlock = kVectorsPerKBlock / kLaneVectors;
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
-// After those that find tops, each block takes a patch of tokens over a few chunks.
-constexpr int kTopBlocks = top_blocks(kWarps);
-constexpr int kBlockChunks = kThreads / (kPatchTokens * kChunkLanes);
-constexpr int kPatchBlocks = ceil_div(kChunks, kBlockChunks);
+// The first CTAs find the weights' max scales. Each of the others takes 8 tokens over a few
+// k-blocks.
+constexpr int kMaxScaleCtas = max_scale_ctas(kWarps);
+constexpr int kKBlocksPerCta = kThreads / (kFragmentTokens * kLanesPerKBlock);
+constexpr int kCtasAlongK = ceil_div(kNumKBlocks, kKBlocksPerCta);
 
-// A warp's rows of a panel are contiguous. Gathering them in shared memory makes whole lines of
-// what would be 16-byte scraps. That pays only for 16-bit values.
-inline void store_as_lines(u8* tile, u32 token, u32 piece, const u32 (&slots)[kLaneSlots]) {
+// A warp's rows of a subtile are contiguous. Gathering them in shared memory turns scattered
+// 16-byte writes into whole cache lines. That pays only for 16-bit values.
+inline void store_as_lines(u8* tile, u32 token, u32 vector, const u32 (&slots)[kLaneSlots]) {
   extern __shared__ __align__(kSwizzleAtomBytes) u8 shared_memory[];
-  const Shared patch = shared_address(shared_memory) + threadIdx.x / (kPatchTokens * kChunkLanes) *
-                                                           kPanels * panel_bytes(kPatchTokens);
-  const u32 offset = piece_offset<kPatchTokens>(token % kPatchTokens, piece);
+  const Shared buffer =
+      shared_address(shared_memory) + threadIdx.x / (kFragmentTokens * kLanesPerKBlock) *
+                                          kSubtiles * subtile_bytes(kFragmentTokens);
+  const u32 offset = vector_offset<kFragmentTokens>(token % kFragmentTokens, vector);
 #pragma unroll
   for (int slot = 0; slot < kLaneSlots; ++slot) {
-    shared_at<u32>(patch + (offset ^ slot * kSlotBytes)) = slots[slot];
+    shared_at<u32>(buffer + (offset ^ slot * kSlotBytes)) = slots[slot];
   }
   __syncwarp();
-  const u32 in_row = threadIdx.x % kChunkLanes * kSlotBytes;
+  const u32 in_row = threadIdx.x % kLanesPerKBlock * kSlotBytes;
 #pragma unroll
-  for (int panel = 0; panel < kPanels; ++panel) {
-    const u32 from = panel * panel_bytes(kPatchTokens) + token % kPatchTokens * kPanelRowBytes;
-    const u32 to = panel * panel_bytes(kTokens) + token * kPanelRowBytes;
-    *reinterpret_cast<uint4*>(tile + to + in_row) = shared_at<uint4>(patch + from + in_row);
+  for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+    const u32 from =
+        subtile * subtile_bytes(kFragmentTokens) + token % kFragmentTokens * kSubtileRowBytes;
+    const u32 to = subtile * subtile_bytes(kTokens) + token * kSubtileRowBytes;
+    *reinterpret_cast<uint4*>(tile + to + in_row) = shared_at<uint4>(buffer + from + in_row);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     stage_tiles(const __grid_constant__ Operands operands) {
-  // The GEMM takes longer to launch than this kernel takes to run. It holds back its own successor.
+  // Released at once, since the GEMM takes longer to launch than this kernel takes to run. Kernels
+  // do not pile up, because the GEMM waits before it releases its own successor.
   release_successor();
-  if (int(blockIdx.x) < kTopBlocks) return stage_tops<kWarps>(operands, await_predecessor);
-  const u32 block = blockIdx.x - kTopBlocks;
-  const u32 token = block / kPatchBlocks * kPatchTokens + threadIdx.x / kChunkLanes % kPatchTokens;
-  const u32 chunk =
-      block % kPatchBlocks * kBlockChunks + threadIdx.x / (kChunkLanes * kPatchTokens);
-  const u32 piece = threadIdx.x % kChunkLanes * kLanePieces;
-  const PieceReader<kTileInput<Type::INPUT, kQuantizes>> reader(operands.x, kBlocks, token,
-                                                                chunk * kChunkPieces + piece);
+  if (int(blockIdx.x) < kMaxScaleCtas) return stage_max_scales<kWarps>(operands, await_predecessor);
+  const u32 cta = blockIdx.x - kMaxScaleCtas;
+  const u32 token =
+      cta / kCtasAlongK * kFragmentTokens + threadIdx.x / kLanesPerKBlock % kFragmentTokens;
+  const u32 k_block =
+      cta % kCtasAlongK * kKBlocksPerCta + threadIdx.x / (kLanesPerKBlock * kFragmentTokens);
+  const u32 vector = threadIdx.x % kLanesPerKBlock * kLaneVectors;
+  const VectorReader<kTileInput<Type::INPUT, kQuantizes>> reader(
+      operands.x, kBlocks, token, k_block * kVectorsPerKBlock + vector);
 
-  // This kernel starts long before the GEMM does, so it sends for the GEMM's weights. Its own input
-  // goes first, or it would queue behind them.
+  // This kernel starts long before the GEMM does, so it prefetches the GEMM's weights into L2. Its
+  // own input goes first, or it would queue behind them.
   reader.prefetch();
-  if (PREFETCH_WEIGHTS) prefetch_weights(operands.weights, kTopBlocks);
-  u8* tile = staged_tile<kTokens>(operands, token / kTokens, chunk);
-  u32 offset = piece_offset<kTokens>(token % kTokens, piece);
+  if (PREFETCH_WEIGHTS) prefetch_weights(operands.weights, kMaxScaleCtas);
+  u8* tile = staged_tile<kTokens>(operands, token / kTokens, k_block);
+  u32 offset = vector_offset<kTokens>(token % kTokens, vector);
   pin(tile), pin(offset);
   await_predecessor();
-  if (kChunks % kBlockChunks && chunk >= kChunks) return;
+  if (kNumKBlocks % kKBlocksPerCta && k_block >= kNumKBlocks) return;
 
-  Piece pieces[kLanePieces];
-  reader.read(pieces);
+  Vector vectors[kLaneVectors];
+  reader.read(vectors);
   u32 slots[kLaneSlots];
-  const float factor = to_slots(pieces, operands.x.rule_carry, slots);
+  const float token_scale = to_slots(vectors, operands.x.rule_carry, slots);
   if (kQuantizes) {
     store_slots(tile, offset, slots);
   } else {
-    store_as_lines(tile, token % kTokens, piece, slots);
+    store_as_lines(tile, token % kTokens, vector, slots);
   }
-  if (kQuantizes && piece == 0) store_factor<kTokens>(tile, token % kTokens, factor);
+  if (kQuantizes && vector == 0) store_token_scale<kTokens>(tile, token % kTokens, token_scale);
 }

@@ -1,131 +1,136 @@
-// The two ways that activation tiles reach gemm_sliced's shared memory. A source serves one team:
-// the warps that share a slice of K. They name a chunk both by its index in the slice and by its
-// round and stage, and each source uses what suits it.
+// The two ways that activation tiles reach gemm_split_k's shared memory. A source serves the warps
+// of one split of K. They name a k-block both by its index in the split and by its round and stage
+// (index = round * kStages + stage), and each source uses what suits it.
 #pragma once
 
 #include "activations.cuh"
 #include "scratch.cuh"
 
-// The team makes its whole slice's tiles itself, and keeps them all:
+// The split's warps make all its tiles themselves, from the input, and keep them in shared memory:
 //
-//     | panels of chunk 0 | of chunk 1 | ... | factors of chunk 0 | of chunk 1 | ...
+//     | subtiles of k-block 0 | of k-block 1 | ... | token scales of k-block 0 | of k-block 1 | ...
 //
 // Only a tile's first kLiveTokens are written. The others give sums that mean nothing.
-template <Type kInput, typename SliceType, int kTokens, int kLiveTokens, int kTeamThreads>
+template <Type kInput, typename SplitType, int kTokens, int kLiveTokens, int kSplitThreads>
 class FusedTiles {
  public:
   static constexpr int kBytes =
-      round_up(SliceType::kLongest * tile_bytes(kTokens), kSwizzleAtomBytes);
+      round_up(SplitType::kLongest * tile_bytes(kTokens), kSwizzleAtomBytes);
 
-  FusedTiles(const Operands& operands, u32 first_token, SliceType slice, Shared stages)
+  FusedTiles(const Operands& operands, u32 first_token, SplitType split, Shared stages)
       : rule_carry_(operands.x.rule_carry), stages_(stages) {
-    const u32 end_block = min(kBlocks, slice.end() * kChunkBlocks);
+    const u32 end_block = min(kBlocks, split.end() * kBlocksPerKBlock);
 #pragma unroll
-    for (int trip = 0; trip < kTrips; ++trip) {
-      const Task t = task(trip);
-      readers_[trip] = {operands.x, kBlocks, first_token + t.token,
-                        (slice.first + t.chunk) * kChunkPieces + t.piece, end_block};
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      const Task t = task(iteration);
+      readers_[iteration] = {operands.x, kBlocks, first_token + t.token,
+                             (split.first + t.k_block) * kVectorsPerKBlock + t.vector, end_block};
     }
   }
 
   void prefetch() const {
 #pragma unroll
-    for (int trip = 0; trip < kTrips; ++trip) readers_[trip].prefetch();
+    for (int iteration = 0; iteration < kIterations; ++iteration) readers_[iteration].prefetch();
   }
 
   void load() {
 #pragma unroll
-    for (int trip = 0; trip < kTrips; ++trip) readers_[trip].read(pieces_[trip]);
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      readers_[iteration].read(vectors_[iteration]);
+    }
   }
 
   void write() const {
 #pragma unroll
-    for (int trip = 0; trip < kTrips; ++trip) {
-      const Task t = task(trip);
-      const bool is_partial = (trip + 1) * kTeamThreads > kTasks;
-      const bool is_idle = is_partial && t.chunk >= kSliceChunks;
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      const Task t = task(iteration);
+      const bool is_partial = (iteration + 1) * kSplitThreads > kTasks;
+      const bool is_idle = is_partial && t.k_block >= kSplitKBlocks;
       if (is_partial && (kTasks % kWarpSize ? __all_sync(kAllLanes, is_idle) : is_idle)) break;
-      u32 slots[kPieceSlots * kLanePieces];
-      const float factor = to_slots(pieces_[trip], rule_carry_, slots);
+      u32 slots[kVectorSlots * kLaneVectors];
+      const float token_scale = to_slots(vectors_[iteration], rule_carry_, slots);
       if (is_idle) break;
-      const Shared tile = panels(t.chunk);
+      const Shared tile = subtiles(t.k_block);
 #pragma unroll
-      for (int slot = 0; slot < kPieceSlots * kLanePieces; ++slot) {
-        shared_at<u32>(tile + (piece_offset<kTokens>(t.token, t.piece) ^ slot * kSlotBytes)) =
+      for (int slot = 0; slot < kVectorSlots * kLaneVectors; ++slot) {
+        shared_at<u32>(tile + (vector_offset<kTokens>(t.token, t.vector) ^ slot * kSlotBytes)) =
             slots[slot];
       }
-      if (kQuantizes && t.piece == 0) {
-        shared_at<float>(factors(t.chunk, 0) + factor_offset<kTokens>(t.token)) = factor;
+      if (kQuantizes && t.vector == 0) {
+        shared_at<float>(token_scales(t.k_block, 0) + token_scale_offset<kTokens>(t.token)) =
+            token_scale;
       }
     }
   }
 
-  Shared acquire(int index, int, int) const { return panels(index); }
-  Shared factors(int index, int) const {
-    return panels(kSliceChunks) + index * kTokens * sizeof(float);
+  Shared acquire(int index, int, int) const { return subtiles(index); }
+  Shared token_scales(int index, int) const {
+    return subtiles(kSplitKBlocks) + index * kTokens * sizeof(float);
   }
   void release(int, int) const {}
 
  private:
-  static constexpr int kSliceChunks = SliceType::kLongest;
-  // Lanes take as much of a block as still leaves work for the whole team: that saves shuffles.
-  static constexpr int kPieces = kSliceChunks * kLiveTokens * kChunkPieces;
-  static constexpr int kLanePieces = kPieces > kTeamThreads ? 2 : 1;
-  static constexpr int kChunkLanes = kChunkPieces / kLanePieces;
-  static constexpr int kTasks = kPieces / kLanePieces;
-  static constexpr int kTrips = ceil_div(kTasks, kTeamThreads);
+  static constexpr int kSplitKBlocks = SplitType::kLongest;
+  // A lane takes two vectors where one each would not cover the split: that saves warp shuffles.
+  static constexpr int kVectors = kSplitKBlocks * kLiveTokens * kVectorsPerKBlock;
+  static constexpr int kLaneVectors = kVectors > kSplitThreads ? 2 : 1;
+  static constexpr int kLanesPerKBlock = kVectorsPerKBlock / kLaneVectors;
+  static constexpr int kTasks = kVectors / kLaneVectors;
+  static constexpr int kIterations = ceil_div(kTasks, kSplitThreads);
 
   struct Task {
-    u32 chunk, token, piece;
+    u32 k_block, token, vector;
   };
 
-  static Task task(int trip) {
-    const u32 thread = threadIdx.x % kTeamThreads;
-    constexpr int kChunkTasks = kChunkLanes * kLiveTokens;
-    // Where a trip is whole chunks, spelling that out lets trips share their addresses.
-    const u32 whole_chunks = kTeamThreads % kChunkTasks ? 0 : trip * kTeamThreads / kChunkTasks;
-    const u32 index = thread + (kTeamThreads % kChunkTasks ? trip * kTeamThreads : 0);
-    return {whole_chunks + index / kChunkTasks, index / kChunkLanes % kLiveTokens,
-            thread % kChunkLanes * kLanePieces};
+  static Task task(int iteration) {
+    const u32 thread = threadIdx.x % kSplitThreads;
+    constexpr int kTasksPerKBlock = kLanesPerKBlock * kLiveTokens;
+    // Where an iteration covers whole k-blocks, spelling that out lets the compiler share address
+    // arithmetic between iterations.
+    const u32 whole_k_blocks =
+        kSplitThreads % kTasksPerKBlock ? 0 : iteration * kSplitThreads / kTasksPerKBlock;
+    const u32 index = thread + (kSplitThreads % kTasksPerKBlock ? iteration * kSplitThreads : 0);
+    return {whole_k_blocks + index / kTasksPerKBlock, index / kLanesPerKBlock % kLiveTokens,
+            thread % kLanesPerKBlock * kLaneVectors};
   }
 
-  Shared panels(int index) const { return stages_ + index * kPanels * panel_bytes(kTokens); }
+  Shared subtiles(int index) const { return stages_ + index * kSubtiles * subtile_bytes(kTokens); }
 
   Pair rule_carry_;
   Shared stages_;
-  PieceReader<kTileInput<kInput, kQuantizes>> readers_[kTrips];
-  Piece pieces_[kTrips][kLanePieces];
+  VectorReader<kTileInput<kInput, kQuantizes>> readers_[kIterations];
+  Vector vectors_[kIterations][kLaneVectors];
 };
 
-// Another kernel has written the tiles, and the team's first warp copies them in through a ring.
-// Chunk number round * kStages + stage of the slice passes through that stage.
-template <typename SliceType, int kTokens, int kStages, int kTeamThreads>
+// A staging kernel has written the tiles, and the split's first warp (the leader) copies them in
+// through a ring. The split's k-block number round * kStages + stage passes through that stage.
+template <typename SplitType, int kTokens, int kStages, int kSplitThreads>
 class StagedTiles {
  public:
   static constexpr int kBytes = kStages * padded_tile_bytes(kTokens);
   static constexpr int kBarriersBytes = 2 * kStages * kBarrierBytes;
 
-  StagedTiles(const Operands& operands, u32 token_tile, SliceType slice, Shared stages,
-              Shared barriers, bool leads)
-      : source_(staged_tile<kTokens>(operands, token_tile, slice.first)),
-        slice_(slice),
+  StagedTiles(const Operands& operands, u32 token_tile, SplitType split, Shared stages,
+              Shared barriers, bool is_leader)
+      : source_(staged_tile<kTokens>(operands, token_tile, split.first)),
+        split_(split),
         stages_(stages),
         barriers_(barriers),
-        leads_(leads) {}
+        is_leader_(is_leader) {}
 
   void init_barriers() const {
-    if (leads_ && lane_index() < kStages) {
+    if (is_leader_ && lane_index() < kStages) {
       init_barrier(full(lane_index()), 1);
-      init_barrier(empty(lane_index()), kTeamThreads);
+      init_barrier(empty(lane_index()), kSplitThreads);
       fence_barrier_init();
     }
   }
 
   void start() const {
-    if (leads_ && elect_one()) {
+    if (is_leader_ && elect_one()) {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
-        if (slice_.has(stage)) fetch(0, stage);
+        if (split_.has(stage)) fetch(0, stage);
       }
     }
     __syncwarp();
@@ -136,15 +141,15 @@ class StagedTiles {
     return address(stage);
   }
 
-  Shared factors(int, int stage) const { return address(stage) + panel_bytes(kTokens); }
+  Shared token_scales(int, int stage) const { return address(stage) + subtile_bytes(kTokens); }
 
   void release(int round, int stage) const {
-    // Every lane arrives for itself, since every lane has read factors.
+    // Every lane arrives for itself, since every lane has read token scales from the stage.
     if (is_refilled(round, stage)) arrive(empty(stage));
     // The leader refills the stage before this one, which the other warps have most likely left.
     if (stage == 0) round -= 1;
     stage = (stage + kStages - 1) % kStages;
-    if (round >= 0 && is_refilled(round, stage) && leads_) {
+    if (round >= 0 && is_refilled(round, stage) && is_leader_) {
       await_phase(empty(stage), round & 1);
       if (elect_one()) fetch(round + 1, stage);
       __syncwarp();
@@ -157,7 +162,7 @@ class StagedTiles {
   Shared address(int stage) const { return stages_ + stage * padded_tile_bytes(kTokens); }
   Shared full(int stage) const { return barriers_ + stage * kBarrierBytes; }
   Shared empty(int stage) const { return full(kStages + stage); }
-  bool is_refilled(int round, int stage) const { return slice_.has((round + 1) * kStages + stage); }
+  bool is_refilled(int round, int stage) const { return split_.has((round + 1) * kStages + stage); }
 
   void fetch(int round, int stage) const {
     const u8* from = source_ + i64(round * kStages + stage) * kTileBytes;
@@ -166,7 +171,7 @@ class StagedTiles {
   }
 
   const u8* source_;
-  SliceType slice_;
+  SplitType split_;
   Shared stages_, barriers_;
-  bool leads_;
+  bool is_leader_;
 };

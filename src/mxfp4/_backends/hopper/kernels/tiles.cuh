@@ -1,75 +1,77 @@
-// A tile: one chunk of some tokens' activations, as wgmma reads it from shared memory.
+// An activation tile: one k-block (128 values) of some tokens, as wgmma reads it from shared
+// memory.
 //
-//     E4M3:     | panel | a float factor for each token |
-//     16 bits:  | panel | panel |
-//     panel:    | token 0: 128 bytes | token 1 | ...
+//     E4M3:     | subtile | a float scale for each token |
+//     16 bits:  | subtile | subtile |
+//     subtile:  | token 0: 128 bytes | token 1 | ...
 //
-// A lane widens one whole block of weights, and wgmma takes four bytes from each lane of a quad in
-// turn. A token's bytes are ordered to match, in slots of 16:
+// A lane dequantises one whole MX block of weights, and wgmma takes four bytes from each lane of a
+// quad in turn. A token's values are permuted along K to match, in slots of 16 bytes:
 //
 //     slot s:   | word s of block 0 | of block 1 | of block 2 | of block 3 |
 //
-// Within its panel, slot s is at position s ^ (token % 8): the hardware's 128-byte swizzle.
+// Within its subtile, slot s is at position s ^ (token % 8): the hardware's 128-byte swizzle.
 #pragma once
 
-#include "rebase.cuh"
+#include "rescale.cuh"
 #include "wgmma.cuh"
 
 constexpr Cores kCores = Cores::CORES;
 constexpr bool kQuantizes = kCores == Cores::kE4m3;
 
 constexpr int kSlotBytes = 16;
-constexpr int kPanelSlots = 8;
-constexpr int kPanelRowBytes = kPanelSlots * kSlotBytes;
-constexpr int kPanels = kQuantizes ? 1 : 2;
-constexpr int kPanelSteps = 4;  // each wgmma takes two slots
-constexpr int kPieceSlots = kPanels * kPanelSlots / kBlockPieces;
+constexpr int kSubtileSlots = 8;
+constexpr int kSubtileRowBytes = kSubtileSlots * kSlotBytes;
+constexpr int kSubtiles = kQuantizes ? 1 : 2;
+constexpr int kSubtileSteps = 4;  // each wgmma takes two slots
+constexpr int kVectorSlots = kSubtiles * kSubtileSlots / kBlockVectors;
 
-constexpr int panel_bytes(int tokens) { return tokens * kPanelRowBytes; }
+constexpr int subtile_bytes(int tokens) { return tokens * kSubtileRowBytes; }
 constexpr int tile_bytes(int tokens) {
-  return kPanels * panel_bytes(tokens) + (kQuantizes ? tokens * sizeof(float) : 0);
+  return kSubtiles * subtile_bytes(tokens) + (kQuantizes ? tokens * sizeof(float) : 0);
 }
 constexpr int padded_tile_bytes(int tokens) {
   return round_up(tile_bytes(tokens), kSwizzleAtomBytes);
 }
 
-// Where the first slot of a piece lies in a tile. Its slot s is at that offset ^ s * kSlotBytes.
+// Where a vector's first word lies in a tile. Its word s is at that offset ^ s * kSlotBytes.
 template <int kTokens>
-inline u32 piece_offset(u32 token, u32 piece) {
-  const u32 slot = piece % kBlockPieces * kPieceSlots;
-  return slot / kPanelSlots * panel_bytes(kTokens) + token * kPanelRowBytes +
-         (slot ^ token) % kPanelSlots * kSlotBytes + piece / kBlockPieces * sizeof(u32);
+inline u32 vector_offset(u32 token, u32 vector) {
+  const u32 slot = vector % kBlockVectors * kVectorSlots;
+  return slot / kSubtileSlots * subtile_bytes(kTokens) + token * kSubtileRowBytes +
+         (slot ^ token) % kSubtileSlots * kSlotBytes + vector / kBlockVectors * sizeof(u32);
 }
 
-// Two patches' factors are interleaved, so that a lane gets its four in one load:
+// The token scales of two fragments are interleaved, so that a lane gets its four in one load:
 //
 //     | token 0 1 8 9 | 2 3 10 11 | 4 5 12 13 | 6 7 14 15 |
 //
-// The offset is from a tile's first factor.
+// The offset is from a tile's first token scale.
 template <int kTokens>
-inline u32 factor_offset(u32 token) {
+inline u32 token_scale_offset(u32 token) {
   const u32 interleaved = token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
-  return (kTokens == kPatchTokens ? token : interleaved) * sizeof(float);
+  return (kTokens == kFragmentTokens ? token : interleaved) * sizeof(float);
 }
 
-// Turns a lane's pieces of a token's chunk into slots, and returns the chunk's factor if it has
-// one. The whole warp must call.
-template <int kPieces>
-inline float to_slots(const Piece (&pieces)[kPieces], Pair rule_carry,
-                      u32 (&slots)[kPieces * kPieceSlots]) {
+// Converts a lane's vectors of one token's k-block into the words that it stores, one for each
+// slot. Returns the token scale for that k-block, which is 1 for 16-bit tiles. The whole warp must
+// call.
+template <int kVectors>
+inline float to_slots(const Vector (&vectors)[kVectors], Pair rule_carry,
+                      u32 (&slots)[kVectors * kVectorSlots]) {
   if constexpr (kQuantizes) {
-    const BlockScale scale = BlockScale::of(pieces, rule_carry);
-    const ActivationRebase<Window::kNormals> rebase(
-        max_across_lanes<kBlockPieces / kPieces, kChunkPieces / kPieces>(scale.exponent));
-    rebase.encode(pieces, scale, slots);
-    return rebase.factor();
+    const BlockScale scale = BlockScale::of(vectors, rule_carry);
+    const ActivationRescale<GapLimit::kNormals> rescale(
+        max_across_lanes<kBlockVectors / kVectors, kVectorsPerKBlock / kVectors>(scale.exponent));
+    rescale.encode(vectors, scale, slots);
+    return rescale.token_scale();
   } else {
 #pragma unroll
-    for (int slot = 0; slot < kPieces * kPieceSlots; ++slot) {
-      // Bf16Widener pairs values that lie four apart.
+    for (int slot = 0; slot < kVectors * kVectorSlots; ++slot) {
+      // Bf16Dequantizer pairs weights that lie four apart along K, so activations must match.
       constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
-      const Pair* pairs = pieces[slot / kPieceSlots].pairs;
-      const int i = slot % kPieceSlots;
+      const Pair* pairs = vectors[slot / kVectorSlots].pairs;
+      const int i = slot % kVectorSlots;
       slots[slot] = kCores == Cores::kFp16
                         ? pairs[i]
                         : permute(pairs[i / 2], pairs[i / 2 + 2], i % 2 ? kHighHalves : kLowHalves);
@@ -78,64 +80,65 @@ inline float to_slots(const Piece (&pieces)[kPieces], Pair rule_carry,
   }
 }
 
-// A lane's factors for a tile.
+// The token scales that a lane's accumulators need: two for each fragment.
 template <int kTokens>
-struct Factors {
-  static constexpr int kPatches = kTokens / kPatchTokens;
-  float2 of_patch[kPatches];
+struct TokenScales {
+  static constexpr int kFragments = kTokens / kFragmentTokens;
+  float2 of_fragment[kFragments];
 
-  explicit Factors(Shared first) {
-    if constexpr (kTokens == kPatchTokens) {
-      of_patch[0] = shared_at<float2>(first + index_in_quad() * sizeof(float2));
+  explicit TokenScales(Shared first) {
+    if constexpr (kTokens == kFragmentTokens) {
+      of_fragment[0] = shared_at<float2>(first + index_in_quad() * sizeof(float2));
     } else {
 #pragma unroll
-      for (int patch = 0; patch < kPatches; patch += 2) {
+      for (int fragment = 0; fragment < kFragments; fragment += 2) {
         const float4 both = shared_at<float4>(first + index_in_quad() * sizeof(float4) +
-                                              patch * kPatchTokens * sizeof(float));
-        of_patch[patch] = {both.x, both.y}, of_patch[patch + 1] = {both.z, both.w};
+                                              fragment * kFragmentTokens * sizeof(float));
+        of_fragment[fragment] = {both.x, both.y}, of_fragment[fragment + 1] = {both.z, both.w};
       }
     }
   }
 
-  // Adds a chunk's sums to others that are in true units.
-  void promote(const float4 (&chunk_sums)[kPatches], float4 (&sums)[kPatches]) const {
+  // Multiplies one k-block's sums by their token scales, and adds them to the float32 totals.
+  void promote(const float4 (&k_block_sums)[kFragments], float4 (&sums)[kFragments]) const {
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const float2 f = of_patch[patch];
-      const float4 c = chunk_sums[patch];
-      float4& s = sums[patch];
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const float2 f = of_fragment[fragment];
+      const float4 c = k_block_sums[fragment];
+      float4& s = sums[fragment];
       s = {fmaf(c.x, f.x, s.x), fmaf(c.y, f.y, s.y), fmaf(c.z, f.x, s.z), fmaf(c.w, f.y, s.w)};
     }
   }
 
-  // For sums over chunks that share their factors.
-  void apply(float4 (&sums)[kPatches]) const {
+  // Scales the totals once, for when every k-block has the same token scales.
+  void apply(float4 (&sums)[kFragments]) const {
 #pragma unroll
-    for (int patch = 0; patch < kPatches; ++patch) {
-      const float2 f = of_patch[patch];
-      float4& s = sums[patch];
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const float2 f = of_fragment[fragment];
+      float4& s = sums[fragment];
       s = {s.x * f.x, s.y * f.y, s.z * f.x, s.w * f.y};
     }
   }
 };
 
-// The register operands of one panel's instructions.
-using Fragments = uint4[kPanelSteps];
+// The dequantised weights for one subtile: the register (A) operand of each of its wgmmas.
+using WeightFragments = uint4[kSubtileSteps];
 
-// For `accumulate`. If ptxas sees that sums are overwritten, it may give the next product other
-// registers so as to delay plain additions, and then spill.
+// A false that the compiler cannot see through, for `accumulate`. If ptxas sees that the sums are
+// overwritten, it may give the next wgmma other registers so as to delay the promotion's additions,
+// and then spill.
 inline bool hidden_false() { return blockDim.y > 1; }
 
-// Starts the product of a panel, or of its tokens from `rows` on. Unless they are to accumulate,
-// the sums are overwritten.
-template <int kPatches>
-inline void start_panel(float4 (&sums)[kPatches], const Fragments& weights, Shared rows,
-                        bool accumulate) {
+// Issues the wgmmas of one subtile, for its tokens from address `rows` on. Unless they are to
+// accumulate, the sums are overwritten.
+template <int kFragments>
+inline void issue_subtile_wgmmas(float4 (&sums)[kFragments], const WeightFragments& weights,
+                                 Shared rows, bool accumulate) {
   constexpr int kDescriptorStep = 2 * kSlotBytes >> 4;
   const u64 descriptor = swizzled_tile_descriptor(rows);
   wgmma_begin();
 #pragma unroll
-  for (int i = 0; i < kPanelSteps; ++i) {
+  for (int i = 0; i < kSubtileSteps; ++i) {
     wgmma<kCores>(sums, weights[i], descriptor + i * kDescriptorStep, accumulate || i > 0);
   }
   wgmma_commit();

@@ -1,4 +1,4 @@
-// The asynchronous tensor-core instructions of a warpgroup. mma.cuh draws their results.
+// The asynchronous tensor-core instructions of a warpgroup. mma.cuh has the accumulators' layout.
 #pragma once
 
 #include "mma.cuh"
@@ -16,8 +16,8 @@ inline u64 swizzled_tile_descriptor(Shared address) {
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int kPatches>
-inline void wgmma_await(float4 (&sums)[kPatches]) {
+template <int kFragments>
+inline void wgmma_await(float4 (&sums)[kFragments]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   // Keeps the compiler from moving a use of the sums above the wait.
 #pragma unroll
@@ -80,7 +80,7 @@ enum class Cores { kE4m3, kBf16, kFp16 };
                  "+l"(descriptor), "+r"(accumulate), SUMS_##tokens(0))
 #define DEFINE_WGMMA(tokens)                                                                    \
   template <Cores kType>                                                                        \
-  inline void wgmma(float4 (&sums)[tokens / kPatchTokens], uint4 weights, u64 descriptor,       \
+  inline void wgmma(float4 (&sums)[tokens / kFragmentTokens], uint4 weights, u64 descriptor,       \
                     int accumulate) {                                                           \
     if constexpr (kType == Cores::kE4m3) WGMMA(tokens, "k32.f32.e4m3.e4m3", "");                \
     if constexpr (kType == Cores::kBf16) WGMMA(tokens, "k16.f32.bf16.bf16", ", 0");             \

@@ -1,40 +1,40 @@
-// The epilogue: adds the bias to a patch, converts it and stores it.
+// The epilogue: adds the bias to an accumulator fragment, converts it and stores it.
 #pragma once
 
 #include "weights.cuh"
 
 template <Type kOutput, Type kBias>
-class PatchWriter {
+class Epilogue {
  public:
-  PatchWriter(const Operands& operands, int strip, int first_token)
-      : PatchWriter(operands, strip, first_token, operands.x.tokens) {}
+  Epilogue(const Operands& operands, int warp_tile, int first_token)
+      : Epilogue(operands, warp_tile, first_token, operands.x.tokens) {}
 
-  PatchWriter(const Operands& operands, int strip, int first_token, int end_token)
-      : operands_(operands), feature_(strip * kPatchFeatures + 2 * quad_index()) {
+  Epilogue(const Operands& operands, int warp_tile, int first_token, int end_token)
+      : operands_(operands), feature_(warp_tile * kFragmentFeatures + 2 * quad_index()) {
     const int token = first_token + 2 * index_in_quad();
     tokens_left_ = feature_ < kFeatures ? max(end_token - token, 0) : 0;
     first_ = operands.out.values + (i64(token) * kFeatures + feature_) * kValueBytes;
     pin(tokens_left_), pin(first_);
   }
 
-  // Apart from store(), so that a kernel can hide the load behind its main loop.
+  // Separate from store(), so that a kernel can hide the load behind its main loop.
   void load_bias() { bias_ = {bias_of(feature_), bias_of(feature_ + 1)}; }
 
-  void store(int patch, float4 sums) const { store_as_is(patch, with_bias(sums)); }
+  void store(int fragment, float4 sums) const { store_as_is(fragment, with_bias(sums)); }
 
   float4 with_bias(float4 sums) const {
     if (kBias != Type::kNone) add_to(sums, {bias_.x, bias_.x, bias_.y, bias_.y});
     return sums;
   }
 
-  void store_as_is(int patch, float4 values) const {
-    store_token(patch * kPatchTokens, values.x, values.z);
-    store_token(patch * kPatchTokens + 1, values.y, values.w);
+  void store_as_is(int fragment, float4 values) const {
+    store_token(fragment * kFragmentTokens, values.x, values.z);
+    store_token(fragment * kFragmentTokens + 1, values.y, values.w);
   }
 
-  // Reads a patch back, with zeros where it lies outside the output.
-  float4 stored(int patch) const {
-    const u32 step = patch * kPatchTokens;
+  // Reads a fragment back from the output, with zeros where it lies out of bounds.
+  float4 stored(int fragment) const {
+    const u32 step = fragment * kFragmentTokens;
     return {stored(step, 0), stored(step + 1, 0), stored(step, 1), stored(step + 1, 1)};
   }
 
