@@ -11,7 +11,7 @@
 struct Case {
   i64 threads, m, n, blocks;
   Type x_type, out_type, bias_type;
-  i64 rule_carry, shuffled, w4a4;
+  i64 rule_carry, rotate, shuffled, w4a4;
 };
 
 using Bytes = std::vector<u8>;
@@ -32,8 +32,8 @@ int main() {
     const Bytes codes = read_buffer(), scales = read_buffer(), bias = read_buffer();
     const Team team{nullptr, c.threads};
     const i64 row_bytes = values.size() / c.m;
-    const Activations x{values.data(), x_scales.data(), row_bytes,   c.m,
-                        c.blocks,      c.x_type,        c.rule_carry};
+    const Activations x{values.data(), x_scales.data(), row_bytes,    c.m,
+                        c.blocks,      c.x_type,        c.rule_carry, c.rotate};
 
     Bytes out(c.m * c.n * float_bytes(c.out_type));
     const MultiplyOperands product{team,

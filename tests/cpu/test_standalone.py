@@ -15,6 +15,7 @@ import mxfp4
 from mxfp4._backends.cpu import build, launch
 from mxfp4._core.format import RULE_CARRIES
 from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.rotation import rotate
 from mxfp4._runtime import cxx
 from tests.support import FLOATS, MODES, RULES, answer, assert_right, assert_same_bytes, spread
 
@@ -36,6 +37,7 @@ class Case:
     out_dtype: torch.dtype
     shuffled: bool
     threads: int
+    rotate: bool
 
     def serialized(self):
         (m, k), n, types = self.x.shape, self.weight.shape[0], launch._TYPES
@@ -43,7 +45,8 @@ class Case:
         weight = self.weight.codes, self.weight.scales
         dtypes = getattr(self.x, "dtype", None), self.out_dtype, getattr(self.bias, "dtype", None)
         fields = [self.threads, m, n, k // 32, *map(types.get, dtypes), RULE_CARRIES[self.rule]]
-        parts = [struct.pack("=10q", *fields, self.shuffled, self.activations == "mxfp4")]
+        flags = self.rotate, self.shuffled, self.activations == "mxfp4"
+        parts = [struct.pack("=11q", *fields, *flags)]
         for tensor in (*x, *(SHUFFLED.pack(*weight) if self.shuffled else weight), self.bias):
             data = b"" if tensor is None else tensor.view(torch.uint8).numpy().tobytes()
             parts += struct.pack("=q", len(data)), data
@@ -55,11 +58,12 @@ class Case:
             return torch.frombuffer(data, dtype=dtype).view(rows, columns)
 
         (m, k), n = self.x.shape, self.weight.shape[0]
-        expected = answer(self.x, self.weight, self.bias, self.activations, self.rule)
+        x = rotate(self.x) if self.rotate else self.x
+        expected = answer(x, self.weight, self.bias, self.activations, self.rule)
         assert_right(read(m, n, self.out_dtype).flatten(), expected.flatten())
         if torch.is_tensor(self.x):
             quantized = mxfp4.MXFP4Tensor(read(m, k // 2), read(m, k // 32))
-            assert_same_bytes(quantized, mxfp4.quantize(self.x, self.rule, backend="reference"))
+            assert_same_bytes(quantized, mxfp4.quantize(x, self.rule, backend="reference"))
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +80,9 @@ def cases():
             x = mxfp4.quantize(x, backend="reference")
         bias = pick([None, torch.randn(n).to(pick(FLOATS))])
         weight, shuffled = mxfp4.quantize(w, backend="reference"), pick([True, True, False])
-        return Case(x, weight, bias, activations, pick(RULES), pick(FLOATS), shuffled, pick([1, 3]))
+        options = pick(RULES), pick(FLOATS), shuffled, pick([1, 3])
+        rotated = torch.is_tensor(x) and pick([True, False, False])
+        return Case(x, weight, bias, activations, *options, rotated)
 
     shapes = [(pick(MS), pick(NS), pick(BLOCKS)) for _ in range(120)] + LARGE_SHAPES
     return [case(*shape, activations) for shape in shapes for activations in MODES]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mxfp4._core.format import Rule
 from mxfp4._core.layouts import Layout
+from mxfp4._core.rotation import rotate
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 _LARGEST_BUCKET = 8192
@@ -72,6 +73,10 @@ class Backend(ABC):
     @abstractmethod
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         """Quantises a non-empty tensor. Raises BuildError if it cannot."""
+
+    def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
+        """`quantize` of the rotated x. A back end whose quantiser can rotate overrides this."""
+        return self.quantize(rotate(x), rule)
 
     def plans(self, problem: Problem) -> Iterable[Any]:
         """The ways to run a product, with the one that `prepare` takes first.

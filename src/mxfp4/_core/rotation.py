@@ -16,7 +16,8 @@ That map is orthogonal and its own inverse, so rotating both operands leaves a p
 3. Multiply by NORMALIZER. This comes last so that a compiler finds no multiply-add to fuse.
 4. If the input was bfloat16, round to bfloat16. Otherwise stay in float32: float16 could overflow.
 
-Every operation rounds to nearest, ties to even, and keeps subnormals.
+Every operation rounds to nearest, ties to even, and keeps subnormals. `rotate` is torch's own
+arithmetic, so on a CPU it keeps them only while `torch.set_flush_denormal` is off.
 """
 
 from typing import Literal

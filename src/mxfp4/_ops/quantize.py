@@ -4,7 +4,7 @@ from torch import Tensor
 
 from mxfp4._backends import candidates, first_that_builds
 from mxfp4._core.format import Rule, encode
-from mxfp4._core.rotation import Rotation, rotate
+from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
 from mxfp4._ops import checks, tracing
 
@@ -31,9 +31,10 @@ def quantize(
     backends = candidates(backend, x.device)
     if x.numel() == 0:
         return MXFP4Tensor(*encode(x, rule), rotation=rotation)
-    values = rotate(x) if rotation else x
-    result = first_that_builds(backends, lambda chosen: chosen.quantize(values, rule))
-    return MXFP4Tensor(result.codes, result.scales, rotation=rotation) if rotation else result
+    if not rotation:
+        return first_that_builds(backends, lambda chosen: chosen.quantize(x, rule))
+    result = first_that_builds(backends, lambda chosen: chosen.quantize_rotated(x, rule))
+    return MXFP4Tensor(result.codes, result.scales, rotation=rotation)
 
 
 def pack(weight: MXFP4Tensor | PackedWeight) -> PackedWeight:

@@ -27,3 +27,9 @@ class Cpu(Backend):
 
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         return launch.quantize(x, rule, build.load(build.chosen_kernel()))
+
+    def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
+        return launch.quantize(x, rule, build.load(build.chosen_kernel()), rotate=True)
+
+    def rotates(self, problem: Problem) -> bool:
+        return True

@@ -16,7 +16,7 @@ from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 # The enumerators and structs of operands.h.
 _TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, None: 3}
-_ACTIVATIONS, _WEIGHT, _OUTPUT = "QQqqqqq", "QQqq", "QqQq"
+_ACTIVATIONS, _WEIGHT, _OUTPUT = "QQqqqqqq", "QQqq", "QqQq"
 _MULTIPLY_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}{_WEIGHT}{_OUTPUT}q")
 _QUANTIZE_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}QQ")
 _IS_SHUFFLED = {PLAIN: False, SHUFFLED: True}
@@ -37,6 +37,7 @@ def prepare(problem: Problem, library: ctypes.CDLL) -> Multiply:
     m, n, k, w4a4 = problem.m, problem.n, problem.k, problem.w4a4
     x_form = m, k // BLOCK, _TYPES[problem.x_dtype], RULE_CARRIES[problem.rule or "floor"]
     shuffled, prequantized = _IS_SHUFFLED[problem.layout], problem.x_dtype is None
+    rotate = problem.rotate_x
     out_type, bias_type = _TYPES[problem.out_dtype], _TYPES[problem.bias_dtype]
 
     # Copies stay in locals until the call returns.
@@ -60,6 +61,7 @@ def prepare(problem: Problem, library: ctypes.CDLL) -> Multiply:
             x_scales_address,
             row_bytes,
             *x_form,
+            rotate,
             codes.data_ptr(),
             scales.data_ptr(),
             n,
@@ -76,11 +78,11 @@ def prepare(problem: Problem, library: ctypes.CDLL) -> Multiply:
     return multiply
 
 
-def quantize(x: Tensor, rule: Rule, library: ctypes.CDLL) -> MXFP4Tensor:
+def quantize(x: Tensor, rule: Rule, library: ctypes.CDLL, rotate: bool = False) -> MXFP4Tensor:
     *leading, k = x.shape
     codes, scales = (x.new_empty((*leading, k // per), dtype=torch.uint8) for per in (2, BLOCK))
     values, row_bytes = _rows(x)
-    form = math.prod(leading), k // BLOCK, _TYPES[x.dtype], RULE_CARRIES[rule]
+    form = math.prod(leading), k // BLOCK, _TYPES[x.dtype], RULE_CARRIES[rule], rotate
     library.mxfp4_quantize(
         _QUANTIZE_OPERANDS.pack(
             *team(), values.data_ptr(), 0, row_bytes, *form, codes.data_ptr(), scales.data_ptr()

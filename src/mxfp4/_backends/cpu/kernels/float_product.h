@@ -17,6 +17,10 @@ struct FloatProduct {
 
   static bool stage(const Activations& x, i64 row, i64 first_block, int count,
                     StagedChunk& staged) {
+    if (x.rotate) {
+      read_rotated(x, row, first_block, count, staged.values);
+      return true;
+    }
     with_float_type(x.type, [&](auto type) {
       for (int i = 0; i < count; ++i) {
         const i64 offset = (first_block + i) * kBlockValues * float_bytes(type);

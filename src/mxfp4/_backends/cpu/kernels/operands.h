@@ -15,7 +15,8 @@ struct Activations {
   i64 rows;
   i64 blocks;  // of a row
   Type type;
-  i64 rule_carry;  // see RULE_CARRIES in _format.py
+  i64 rule_carry;  // see RULE_CARRIES in _core/format.py
+  i64 rotate;      // only for floats
 };
 
 struct Weight {

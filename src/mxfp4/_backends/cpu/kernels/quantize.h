@@ -2,6 +2,7 @@
 #pragma once
 
 #include "floats.h"
+#include "rotation.h"
 #include "tasks.h"
 
 // The E2M1 codes of values times a power of two.
@@ -42,12 +43,9 @@ INLINE Vector<u8, kBlockBytes> round_block(const FloatBlock& block, int scale) {
   return low_bytes(pairs);
 }
 
-// Up to kLanes blocks. Their scales are found together, one in each lane.
-template <Type kType>
-void quantize_group(const u8* values, int count, u32 rule_carry, u8* codes, u8* scales) {
-  const auto block = [=](int i) {
-    return FloatBlock::of<kType>(values + i * kBlockValues * float_bytes(kType));
-  };
+// Up to kLanes blocks, which `block(i)` reads. Their scales are found together, one in each lane.
+template <class ReadBlock>
+void quantize_group(ReadBlock block, int count, u32 rule_carry, u8* codes, u8* scales) {
   Ints sizes[kLanes];
   UNROLL for (int i = 0; i < kLanes; ++i) sizes[i] = i < count ? large_sizes(block(i)) : Ints{};
   const Ints largest = reduce_runs<kLanes>(sizes, [](Ints a, Ints b) { return max(a, b); });
@@ -69,13 +67,24 @@ inline void read_quantized(const Activations& x, i64 row, i64 first_block, i64 c
     std::memcpy(scales, x.scales + row * x.blocks + first_block, count);
     return;
   }
-  with_float_type(x.type, [=, rule_carry = u32(x.rule_carry)](auto type) {
-    for (i64 i = 0; i < count; i += kLanes) {
-      const u8* values = data + (first_block + i) * kBlockValues * float_bytes(type);
-      quantize_group<type()>(values, int(min<i64>(kLanes, count - i)), rule_carry,
-                             codes + i * kBlockBytes, scales + i);
+  for (i64 i = 0; i < count; i += kLanes) {
+    const int group = int(min<i64>(kLanes, count - i));
+    const auto quantize_from = [&](auto block) {
+      quantize_group(block, group, u32(x.rule_carry), codes + i * kBlockBytes, scales + i);
+    };
+    if (x.rotate) {
+      FloatBlock rotated[kLanes];
+      read_rotated(x, row, first_block + i, group, rotated);
+      quantize_from([&](int j) { return rotated[j]; });
+    } else {
+      with_float_type(x.type, [&](auto type) {
+        constexpr Type kType = decltype(type)::value;
+        constexpr int kBytes = kBlockValues * float_bytes(kType);
+        const u8* values = data + (first_block + i) * kBytes;
+        quantize_from([=](int j) { return FloatBlock::of<kType>(values + j * kBytes); });
+      });
     }
-  });
+  }
 }
 
 // Fewer blocks than this are not worth a thread of their own.
