@@ -64,14 +64,39 @@ print(sorted(os.listdir("/proc/self/task")))
 
 
 def test_a_forked_child_computes():
+    """Each call is large enough for torch to share its copies and conversions among threads."""
     output = run("""
-expected = product()
-if os.fork() == 0:
-    signal.alarm(60)
-    os._exit(product() != expected)
-print(os.wait()[1], product() == expected)
+from mxfp4._backends.cpu import threads
+w = torch.randn(512, 1024)
+plain, rotated = mxfp4.quantize(w), mxfp4.quantize(w, rotation="hadamard32")
+strided, strided_out = torch.randn(64, 2048)[:, ::2], torch.empty(256, 1024)[:, ::2]
+calls = {
+    "product": lambda: mxfp4.linear(x, weight),
+    "rotated": lambda: mxfp4.linear(x, rotated),
+    "rotated-quantize": lambda: mxfp4.quantize(x, rotation="hadamard32").codes,
+    "strided-x": lambda: mxfp4.linear(strided, weight),
+    "strided-out": lambda: mxfp4.linear(w[:256], weight, out=strided_out),
+    "pack": lambda: mxfp4.pack(plain).unpack().codes,
+    "dequantize": lambda: rotated.dequantize(torch.float32),
+    "reference": lambda: mxfp4.linear(x, rotated, backend="reference"),
+}
+
+def same_in_descendants(call, generations):
+    expected = call().numpy().tobytes()
+    if os.fork() == 0:
+        signal.alarm(30)
+        right = call().numpy().tobytes() == expected and torch.get_num_threads() == 3
+        os._exit(not (right and (generations == 1 or same_in_descendants(call, generations - 1))))
+    return os.wait()[1] == 0 and call().numpy().tobytes() == expected
+
+for name, call in calls.items():
+    print(name, same_in_descendants(call, 2))
+threads._openmp = None
+print("old-openmp", same_in_descendants(calls["rotated"], 2))
 """)
-    assert output.split() == ["0", "True"]
+    results = dict(line.split() for line in output.splitlines())
+    assert len(results) == 9
+    assert [name for name, right in results.items() if right != "True"] == []
 
 
 @pytest.mark.parametrize("threads", [1, 3])
