@@ -2,6 +2,8 @@
 
 import functools
 import platform
+import shlex
+import sys
 import warnings
 from pathlib import Path
 
@@ -75,6 +77,52 @@ def test_without_a_compiler_the_reference_serves_after_one_warning(compiler, mon
     assert "$CXX" in str(warning.message)
     with pytest.raises(RuntimeError, match="CXX"):
         mxfp4.linear(x, weight, backend="cpu")
+
+
+@pytest.fixture
+def first_compile_does(tmp_path, monkeypatch, _new_process):
+    """A function that makes the compiler run a shell command in place of its next run."""
+    real, wrapper, ran = shlex.join(cxx.compiler()), tmp_path / "compiler", tmp_path / "ran"
+
+    def arrange(command):
+        once = f'if [ ! -e "{ran}" ]; then : > "{ran}"; {command}; fi'
+        wrapper.write_text(f'#!/bin/sh\n{once}\nexec {real} "$@"\n')
+        wrapper.chmod(0o755)
+        # Only the process changes, so the cache still has the libraries for the second run.
+        run = cxx.run_tool
+        words = len(cxx.compiler())
+        monkeypatch.setattr(
+            cxx, "run_tool", lambda given, **more: run([str(wrapper), *given[words:]], **more)
+        )
+
+    return arrange
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "stop",
+    [
+        f"exec {shlex.quote(sys.executable)} -c 'raise KeyboardInterrupt'",  # dies of SIGINT
+        "kill -TERM $$",
+        "kill -KILL $$",
+        "exit 130",
+        "echo 'c++: fatal error: Killed signal terminated program cc1plus' >&2; exit 1",
+    ],
+    ids=["Ctrl-C", "terminated", "killed", "behind a script", "behind the driver"],
+)
+def test_a_compiler_that_was_stopped_is_run_again(first_compile_does, stop):
+    x, weight = torch.randn(3, 96), mxfp4.quantize(torch.randn(40, 96), backend="reference")
+    first_compile_does(stop)
+    with pytest.raises(InterruptedError, match="the next call builds it"):
+        mxfp4.linear(x, weight)
+    for backend in None, "cpu":
+        assert_right(mxfp4.linear(x, weight, backend=backend), answer(x, weight))
+
+
+def test_a_compiler_that_crashes_is_given_up(first_compile_does):
+    first_compile_does("ulimit -c 0; kill -SEGV $$")
+    with pytest.warns(RuntimeWarning, match="the slower 'reference'"):
+        mxfp4.quantize(torch.ones(32))
 
 
 def test_the_reference_makes_no_tensor_larger_than_its_operands(monkeypatch):

@@ -5,13 +5,13 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime import cache
+from mxfp4._runtime.processes import run_tool
 
 _COMPILERS = ("c++", "g++", "clang++")
 _INSTALL = (
@@ -38,12 +38,7 @@ def compiler() -> list[str]:
 
 
 def _run(command: Sequence[str]) -> str:
-    result = subprocess.run(
-        command, input="", capture_output=True, encoding="utf-8", errors="replace"
-    )
-    if result.returncode:
-        raise BuildError(f"`{shlex.join(command)}` failed; {_INSTALL}\n{result.stderr}".strip())
-    return result.stdout
+    return run_tool(command, advice=f"; {_INSTALL}")
 
 
 def compile_cached(files: Mapping[str, str], main: str, options: Sequence[str]) -> bytes:
@@ -64,6 +59,8 @@ def compile_cached(files: Mapping[str, str], main: str, options: Sequence[str]) 
         macros = sorted(_run([*command, "-E", "-dM", "-x", "c++", "-"]).splitlines())
         inputs = ["c++", *command, *macros, *platform.libc_ver(), main, *files, *files.values()]
         return cache.get_or_build(inputs, build)
+    except InterruptedError:
+        raise
     except OSError as error:
         raise BuildError(f"`{command[0]}` could not compile {main}: {error}") from error
 
