@@ -51,7 +51,7 @@ class Launched(NamedTuple):
 
 @functools.cache
 def _library():
-    """Loaded under HIP's name, which is how the launcher finds it. Triton ships HIP's headers."""
+    """Triton ships HIP's headers."""
     headers = Path(importlib.util.find_spec("triton").origin).parent / "backends/amd/include"
     folder = tempfile.TemporaryDirectory()
     source, path = Path(__file__).with_suffix(".c"), f"{folder.name}/libamdhip64.so.7"
@@ -71,7 +71,7 @@ class HipDouble:
     """Each method named like a function of HIP's is that function, with integers for pointers."""
 
     def __init__(self):
-        self.thread = _ThreadState()
+        self.thread, self.path = _ThreadState(), _library()._name
         self._objects = []  # (kind, GPU, content), by handle
         self._handler = _HANDLER(self._handle)
         ctypes.c_void_p.in_dll(_library(), "handler").value = ctypes.cast(

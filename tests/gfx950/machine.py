@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import pytest
+import torch
 
 from mxfp4 import _backends
 from mxfp4._backends import BACKENDS
@@ -38,7 +40,9 @@ _hip = functools.cache(HipDouble)
 def emulated_hip():
     """Yields the HIP runtime's double, and raises in the end whatever a kernel met in it."""
     hip = _hip()
-    with addressed_tensors() as new_memory, poisoned_allocations():
+    # The launcher looks for HIP's functions where torch's extension module finds them.
+    linked = mock.patch.object(torch._C, "__file__", hip.path)
+    with linked, addressed_tensors() as new_memory, poisoned_allocations():
         hip.reset(new_memory)
         try:
             yield hip

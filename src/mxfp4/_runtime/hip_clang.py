@@ -5,15 +5,17 @@ import importlib.util
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from mxfp4._core.errors import BuildError
+from mxfp4._runtime.processes import run_tool
 
 _OLDEST_CLANG = 20  # the first that knows gfx950
+_SYSTEM_ROCM = "/opt/rocm"
+_CLANG_UNDER_ROCM = ("llvm/bin/clang", "lib/llvm/bin/clang")
 _DEVICE_ONLY = (
     *("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"),
     # With -c the driver would look for a linker by itself, and ziglang's cannot be found that way.
@@ -27,38 +29,44 @@ class Toolchain(NamedTuple):
     version: str
 
 
+def _package_folder(name: str) -> Path | None:
+    package = importlib.util.find_spec(name)
+    return Path(package.origin).parent if package and package.origin else None
+
+
+def _linker_for(clang: str) -> tuple[str, ...]:
+    """The lld beside a clang, or else the one on the path."""
+    folder = Path(clang).resolve().parent
+    if (folder / "ld.lld").exists():
+        return (str(folder / "ld.lld"),)
+    # The commands of AMD's wheels are scripts in the environment's bin/, with no ld.lld among them.
+    # Under any other name, lld must be told which linker to be.
+    if (folder / "amdlld").exists():
+        return str(folder / "amdlld"), "-flavor", "gnu"
+    return ("ld.lld",)
+
+
 def _installations() -> Iterator[tuple[tuple[str, ...], tuple[str, ...]]]:
     """Commands for a clang and its linker. ziglang's is first, since the tests run its output."""
     if chosen := os.environ.get("MXFP4_CLANG"):
         names = [chosen]
     else:
-        if (package := importlib.util.find_spec("ziglang")) and package.origin:
-            zig = str(Path(package.origin).with_name("zig"))
+        if ziglang := _package_folder("ziglang"):
+            zig = str(ziglang / "zig")
             yield (zig, "clang"), (zig, "ld.lld")
-        names = [f"{os.environ.get('ROCM_PATH', '/opt/rocm')}/llvm/bin/clang", "amdclang", "clang"]
+        roots = os.environ.get("ROCM_PATH"), _package_folder("_rocm_sdk_core"), _SYSTEM_ROCM
+        names = [f"{root}/{path}" for root in roots if root for path in _CLANG_UNDER_ROCM]
+        names += "amdclang", "clang"
     for name in names:
         if clang := shutil.which(name):
-            linker = Path(clang).resolve().with_name("ld.lld")
-            yield (clang,), (str(linker) if linker.exists() else "ld.lld",)
-
-
-def _run_tool(*command: str, folder: str | None = None) -> str:
-    try:
-        result = subprocess.run(
-            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False
-        )
-    except OSError as error:
-        raise BuildError(f"{command[0]} could not be run: {error}") from None
-    if result.returncode:
-        raise BuildError(f"`{' '.join(command)}` failed:\n{result.stderr.decode(errors='replace')}")
-    return result.stdout.decode(errors="replace")
+            yield (clang,), _linker_for(clang)
 
 
 @functools.cache
 def toolchain() -> Toolchain:
     for clang, linker in _installations():
         try:
-            version = _run_tool(*clang, "--version").partition("\n")[0]
+            version = run_tool([*clang, "--version"]).partition("\n")[0]
         except BuildError:
             continue
         if (major := re.search(r"clang version (\d+)", version)) and int(major[1]) >= _OLDEST_CLANG:
@@ -78,8 +86,10 @@ def compile_hip(files: Mapping[str, str], main: str, options: Sequence[str]) -> 
         with tempfile.TemporaryDirectory(prefix="mxfp4-") as folder:
             for name, text in files.items():
                 Path(folder, name).write_text(text, encoding="utf-8")
-            _run_tool(*clang, *_DEVICE_ONLY, *options, main, "-o", "kernel.o", folder=folder)
-            _run_tool(*linker, "-shared", "kernel.o", "-o", "kernel.hsaco", folder=folder)
+            run_tool([*clang, *_DEVICE_ONLY, *options, main, "-o", "kernel.o"], folder)
+            run_tool([*linker, "-shared", "kernel.o", "-o", "kernel.hsaco"], folder)
             return Path(folder, "kernel.hsaco").read_bytes()
+    except InterruptedError:
+        raise
     except OSError as error:
         raise BuildError(f"{main} could not be built in a temporary folder: {error}") from None

@@ -3,13 +3,12 @@
 import contextlib
 import ctypes
 import functools
-import re
 from collections.abc import Callable, Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
-from pathlib import Path
 from typing import NamedTuple
 
 from mxfp4._core.errors import BuildError
+from mxfp4._runtime.torch_libraries import library_torch_calls
 
 # HIP counts a launch's threads in 32 bits.
 MOST_LAUNCH_THREADS = 2**32 - 1
@@ -17,15 +16,10 @@ MOST_LAUNCH_THREADS = 2**32 - 1
 
 @functools.cache
 def _hip() -> ctypes.CDLL:
-    # Wheels of torch bring their own copy, and its handles would mean nothing to the system's.
-    try:
-        mapped = Path("/proc/self/maps").read_text(errors="surrogateescape")
-        found = re.search(r" (/.*/libamdhip64[^/\s]*)$", mapped, re.MULTILINE)
-        if not found:
-            raise BuildError("torch has not loaded the HIP runtime; install a ROCm build of torch")
-        library = ctypes.CDLL(found[1])
-    except OSError as error:
-        raise BuildError(f"the HIP runtime could not be loaded: {error}") from None
+    # A process may hold several copies, and one's handles mean nothing to another.
+    library = library_torch_calls("hipModuleLaunchKernel")
+    if library is None:
+        raise BuildError("torch has not loaded the HIP runtime; install a ROCm build of torch")
     library.hipGetErrorString.restype = c_char_p
     return library
 
