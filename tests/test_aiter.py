@@ -1,5 +1,6 @@
 """Programs as aiter's users write them, on each device here."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -104,6 +105,91 @@ def test_unshuffled_weights_leading_dimensions_and_poisoned_padding(aiter, devic
     assert_right(result, answer(x, w).view(2, 3, 21))
 
 
+def same_bytes(actual, expected):
+    return torch.equal(actual.view(torch.uint8), expected.view(torch.uint8))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("rule", ["even", "rceil"])
+def test_the_typed_quantisers_each_keep_their_rule(aiter, device, rule, shuffle):
+    from aiter.utility.fp4_utils import dynamic_mxfp4_quant, e8m0_shuffle
+
+    quantize = aiter.per_1x32_f4_quant_hip if rule == "rceil" else dynamic_mxfp4_quant
+    x = torch.randn(37, 96).clamp(-5, 5).to(device, torch.bfloat16)
+    x[0, ::32] = torch.tensor([6.0, 6.5, 7.0])
+    expected = mxfp4.quantize(x, rule, backend="reference")
+    assert expected.scales[0].tolist() == [127, 128 if rule == "rceil" else 127, 128]
+    codes, scales = quantize(x.requires_grad_(), shuffle=shuffle)
+    assert (codes.dtype, scales.dtype) == (aiter.dtypes.fp4x2, aiter.dtypes.fp8_e8m0)
+    assert same_bytes(codes, expected.codes)
+    assert same_bytes(scales, e8m0_shuffle(expected.scales) if shuffle else expected.scales)
+
+
+def test_shuffle_scale(aiter, device):
+    from aiter.ops.shuffle import shuffle_scale
+
+    scales = torch.randint(1, 255, (70, 11), dtype=torch.uint8, device=device)
+    shuffled = shuffle_scale(scales.view(aiter.dtypes.fp8_e8m0), experts_cnt=2, gate_up=True)
+    assert (shuffled.dtype, shuffled.shape) == (aiter.dtypes.fp8_e8m0, (256, 16))
+    row, block = torch.meshgrid(torch.arange(70), torch.arange(11), indexing="ij")
+    in_tile = block % 4 * 64 + row % 16 * 4 + block % 8 // 4 * 2 + row % 32 // 16
+    offset = (row // 32 * 2 + block // 8) * 256 + in_tile
+    assert torch.equal(shuffled.view(torch.uint8).flatten()[offset], scales)
+    floats = torch.ones(3)
+    assert shuffle_scale(floats) is floats
+    assert shuffle_scale(None) is None
+
+
+@pytest.mark.parametrize("m", [0, 1, 40])
+@pytest.mark.parametrize("path", ["gemm_afp4wfp4", "gemm.basic.gemm_afp4wfp4"])
+def test_the_triton_product_as_servers_call_it(device, path, m):
+    from aiter.ops.triton.quant import dynamic_mxfp4_quant
+
+    gemm = importlib.import_module(f"aiter.ops.triton.{path}").gemm_afp4wfp4
+    x, w = torch.randn(m, 96, device=device), mxfp4.quantize(torch.randn(21, 96, device=device))
+    x_q, x_s = dynamic_mxfp4_quant(x)
+    tensors = x_q, w.codes, x_s, w.scales.T.contiguous().T  # vLLM stores the scales transposed
+    y = torch.empty(m, 21, dtype=torch.float16, device=device)
+    assert gemm(*tensors, torch.bfloat16, y) is y
+    results = y, gemm(*tensors, config={"NUM_KSPLIT": 2}), gemm(*tensors, None)
+    assert [result.dtype for result in results] == [torch.float16, torch.bfloat16, torch.float32]
+    for result in results:
+        assert_right(result, answer(x, w))
+
+
+@pytest.mark.parametrize("m", [1, 31, 32, 45])
+@pytest.mark.parametrize(("n", "k"), [(64, 512), (48, 320)])
+def test_the_preshuffled_triton_product_as_vllm_calls_it(aiter, device, m, n, k):
+    from aiter.ops.triton.gemm_afp4wfp4 import gemm_afp4wfp4_preshuffled_weight_scales as gemm
+
+    x, w, (_, codes, _, scales) = operands(device, m, n, k)
+    x_q, x_s = aiter.per_1x32_f4_quant_hip(x, shuffle=m >= 32)
+
+    def folded(tensor, rows):
+        return tensor.view(torch.uint8).view(len(tensor) // rows, -1)
+
+    result = gemm(x_q, folded(codes, 16), folded(x_s, 32 if m >= 32 else 1), folded(scales, 32))
+    assert_right(result, answer(x, w, rule="rceil"))
+
+
+def test_the_triton_products_name_mismatched_tensors():
+    from aiter.ops.triton.gemm_afp4wfp4 import gemm_afp4wfp4, gemm_afp4wfp4_preshuffle
+
+    x, w, (a, b, a_scale, b_scale) = operands("cpu")
+    plain, strips = mxfp4.quantize(x).scales, b.view(torch.uint8).view(3, -1)
+    for function, tensors, message in (
+        (gemm_afp4wfp4, (a, b, plain, w.scales), "comes from shuffle_weight"),
+        (gemm_afp4wfp4, (a, w.codes.T, plain, w.scales), r"\(5, 96\) and \(96, 48\)"),
+        (gemm_afp4wfp4, (a, w.codes, a_scale, w.scales), r"x_scales must be \[5, 6\]"),
+        (gemm_afp4wfp4, (a, w.codes, plain, w.scales.T), r"w_scales must be \[48, 6\]"),
+        (gemm_afp4wfp4, (a, w.codes, plain, w.scales, None, x), r"y must be \[5, 48\]"),
+        (gemm_afp4wfp4_preshuffle, (a, b, plain, b_scale), r"w_preshuf must be \[N/16, 1536\]"),
+        (gemm_afp4wfp4_preshuffle, (a, strips, plain, b_scale), r"w_scales .*2 or more, 256"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            function(*tensors)
+
+
 def test_no_tokens(aiter, device):
     assert aiter.gemm_a4w4(*operands(device, m=0)[2]).shape == (0, 48)
 
@@ -149,10 +235,13 @@ def test_shuffle_weight_on_experts_and_other_layouts(dtype, layout):
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(aiter):
-    from aiter.ops.shuffle import shuffle_weight
+    from aiter.ops.shuffle import shuffle_scale, shuffle_weight
+    from aiter.ops.triton.gemm_afp4wfp4 import gemm_afp4wfp4, gemm_afp4wfp4_preshuffle
     from aiter.ops.triton.quant import dynamic_mxfp4_quant
+    from aiter.utility import fp4_utils
 
-    x, _, tensors = operands("cpu")
+    x, w, tensors = operands("cpu")
+    plain = w.codes, w.codes, w.scales, w.scales
     quantize = aiter.get_triton_quant(aiter.QuantType.per_1x32)
     one = torch.ones(1)
     for function, arguments, refused in (
@@ -163,6 +252,12 @@ def test_what_cannot_be_honoured_is_refused_by_name(aiter):
         (shuffle_weight, tensors[1:2], {"gate_up": True, "pad_k_to": 128, "layout": (32, 16)}),
         (quantize, [x], {"scale": one, "quant_dtype": torch.int8}),
         (dynamic_mxfp4_quant, [x], {"scaling_mode": "floor"}),
+        (fp4_utils.dynamic_mxfp4_quant, [x], {"scaling_mode": "floor"}),
+        (aiter.per_1x32_f4_quant_hip, [x], {"scale": one, "quant_dtype": torch.int8}),
+        (aiter.per_1x32_f4_quant_hip, [x], {"num_rows": one, "num_rows_factor": 2}),
+        (shuffle_scale, [w.scales, 1], {"is_guinterleave": True}),
+        (gemm_afp4wfp4, plain, {"skip_reduce": True, "dtype": torch.int8}),
+        (gemm_afp4wfp4_preshuffle, tensors, {"skip_reduce": True}),
     ):
         for name, value in refused.items():
             with pytest.raises((NotImplementedError, ValueError, TypeError), match=name):

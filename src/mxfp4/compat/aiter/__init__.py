@@ -5,7 +5,7 @@ import sys
 
 from mxfp4.compat.aiter import ops, utility
 from mxfp4.compat.aiter.ops.gemm_op_a4w4 import gemm_a4w4, gemm_a4w4_asm
-from mxfp4.compat.aiter.ops.quant import QuantType, get_triton_quant
+from mxfp4.compat.aiter.ops.quant import QuantType, get_triton_quant, per_1x32_f4_quant_hip
 from mxfp4.compat.aiter.utility import dtypes
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "get_triton_quant",
     "install",
     "ops",
+    "per_1x32_f4_quant_hip",
     "utility",
 ]
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mxfp4._core.format import FLOAT_DTYPES
 from mxfp4._core.tensor import as_bytes
 
 
@@ -19,6 +20,16 @@ def check_matrix(name: str, tensor: object) -> None:
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
     if tensor.ndim != 2:
         raise ValueError(f"{name} must have two dimensions, not the shape {tuple(tensor.shape)}")
+
+
+def check_output_dtype(dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise NotImplementedError(f"`dtype` must be bf16, fp16 or fp32, not {dtype}")
+
+
+def check_output(name: str, out: Tensor, device: torch.device) -> None:
+    if out.dtype not in FLOAT_DTYPES or out.device != device:
+        raise TypeError(f"{name} must hold floats on {device}, not {out.dtype} on {out.device}")
 
 
 def refuse(**asked_for: object) -> None:

@@ -34,8 +34,7 @@ def gemm_a4w4(
         global_A_scale=global_A_scale is not None,
         global_B_scale=global_B_scale is not None,
     )
-    if dtype not in FLOAT_DTYPES:
-        raise NotImplementedError(f"`dtype` must be bf16, fp16 or fp32, not {dtype}")
+    _arguments.check_output_dtype(dtype)
     x, weight = _operands(A, B, A_scale, B_scale, bpreshuffle)
     out = torch.empty((x.shape[0], weight.shape[0]), dtype=dtype, device=x.device)
     _multiply(x, weight, bias, alpha, beta, out)
@@ -66,8 +65,7 @@ def gemm_a4w4_asm(
     _arguments.check_matrix("out", out)
     if len(out) < m or out.shape[1] != n:
         raise ValueError(f"out must be [{m} or more, {n}], not {tuple(out.shape)}")
-    if out.dtype not in FLOAT_DTYPES or out.device != x.device:
-        raise TypeError(f"out must hold floats on {x.device}, not {out.dtype} on {out.device}")
+    _arguments.check_output("out", out, x.device)
     _multiply(x, weight, bias, alpha, beta, out[:m])
     return out
 

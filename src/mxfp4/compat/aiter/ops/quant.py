@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfp4._ops.quantize import quantize
 from mxfp4.compat.aiter import _arguments
-from mxfp4.compat.aiter.ops.triton.quant import dynamic_mxfp4_quant
+from mxfp4.compat.aiter._quantizer import typed
 from mxfp4.compat.aiter.utility import dtypes
-from mxfp4.compat.aiter.utility.fp4_utils import e8m0_shuffle
+from mxfp4.compat.aiter.utility.fp4_utils import dynamic_mxfp4_quant
 
-__all__ = ["QuantType", "get_triton_quant"]
+__all__ = ["QuantType", "get_triton_quant", "per_1x32_f4_quant_hip"]
 
 
 class QuantType(enum.IntEnum):
@@ -35,10 +36,27 @@ def _quantize(
     shuffle: bool = False,
 ) -> tuple[Tensor, Tensor]:
     _arguments.refuse(scale=scale is not None, quant_dtype=quant_dtype != dtypes.fp4x2)
-    codes, scales = dynamic_mxfp4_quant(x)
-    return codes.view(dtypes.fp4x2), (e8m0_shuffle(scales) if shuffle else scales).view(
-        dtypes.fp8_e8m0
+    return dynamic_mxfp4_quant(x, shuffle=shuffle)
+
+
+def per_1x32_f4_quant_hip(
+    x: Tensor,
+    scale: Tensor | None = None,
+    quant_dtype: torch.dtype = dtypes.fp4x2,
+    shuffle: bool = False,
+    num_rows: Tensor | None = None,
+    num_rows_factor: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """Quantises [M, K] to fp4x2 codes and E8M0 scales. Its rule is "rceil", unlike the others'."""
+    _arguments.refuse(
+        scale=scale is not None,
+        quant_dtype=quant_dtype != dtypes.fp4x2,
+        num_rows=num_rows is not None,
+        num_rows_factor=num_rows_factor != 1,
     )
+    _arguments.check_matrix("x", x)
+    quantized = quantize(x.detach(), "rceil")
+    return typed(quantized.codes, quantized.scales, shuffle)
 
 
 def _leave_unquantized(x: Tensor, *args: object, **kwargs: object) -> tuple[Tensor, None]:

@@ -7,8 +7,20 @@ from torch import Tensor
 
 from mxfp4._core.format import BLOCK_BYTES
 from mxfp4.compat.aiter import _arguments
+from mxfp4.compat.aiter.utility.fp4_utils import _Scales, e8m0_shuffle
 
-__all__ = ["shuffle_weight"]
+__all__ = ["shuffle_scale", "shuffle_weight"]
+
+
+def shuffle_scale(
+    src: _Scales,
+    experts_cnt: int | None = None,
+    is_guinterleave: bool = False,
+    gate_up: bool = False,
+) -> _Scales:
+    """`e8m0_shuffle`. As in aiter, `experts_cnt` and `gate_up` only describe the interleaving."""
+    _arguments.refuse(is_guinterleave=is_guinterleave)
+    return e8m0_shuffle(src)
 
 
 def shuffle_weight(

@@ -8,10 +8,18 @@ from torch import Tensor
 from mxfp4._core.format import element_values, scale_values
 from mxfp4._core.layouts import AITER_SCALE_ROWS, shuffle_scales
 from mxfp4.compat.aiter import _arguments
+from mxfp4.compat.aiter._quantizer import quantize_to_bytes, typed
 
-__all__ = ["e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"]
+__all__ = ["dynamic_mxfp4_quant", "e8m0_shuffle", "e8m0_to_f32", "mxfp4_to_f32"]
 
 _Scales = TypeVar("_Scales", Tensor, None)
+
+
+def dynamic_mxfp4_quant(
+    x: Tensor, scaling_mode: str = "even", shuffle: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Quantises [M, K] to fp4x2 codes [M, K/2] and E8M0 scales, [M, ceil(K/32)] or shuffled."""
+    return typed(*quantize_to_bytes(x, scaling_mode), shuffle)
 
 
 def e8m0_shuffle(scale: _Scales) -> _Scales:
@@ -19,11 +27,9 @@ def e8m0_shuffle(scale: _Scales) -> _Scales:
 
     None and float32 scales, which belong to other formats, pass through.
     """
-    if scale is None:
-        return None
-    _arguments.check_matrix("scale", scale)
-    if scale.dtype == torch.float32:
+    if scale is None or getattr(scale, "dtype", None) == torch.float32:
         return scale
+    _arguments.check_matrix("scale", scale)
     return shuffle_scales(_arguments.scale_bytes("scale", scale), AITER_SCALE_ROWS).view(
         scale.dtype
     )
