@@ -111,7 +111,7 @@ def test_compile_needs_no_gpu(tmp_path):
     assert main(["compile", "--target", "sm_90", "--out", str(out)]) == 0
     families = {path.name.partition("-")[0] for path in out.iterdir()}
     assert families == {
-        "gemm_sliced",
+        "gemm_split_k",
         "gemm_persistent",
         "stage_tiles",
         "stage_rows",

@@ -1,11 +1,15 @@
 import errno
+import logging
+import multiprocessing
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
-from mxfp4._core.errors import BuildError
+from mxfp4._core.errors import BuildError, RejectedBuildError
 from mxfp4._runtime import cache, nvrtc
 
 CODE = b"machine code" * 10_000
@@ -22,7 +26,9 @@ def build():
 
 
 def files():
-    return [path for path in cache.directory().rglob("*") if path.is_file()]
+    return [
+        path for path in cache.directory().rglob("*") if path.is_file() and path.suffix != ".lock"
+    ]
 
 
 def test_builds_once_for_each_input(build):
@@ -67,7 +73,53 @@ def test_concurrent_writers(build):
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda i: cache.get_or_build([str(i // 8)], build), range(400)))
     assert results == [CODE] * 400
-    assert len(files()) == 50
+    assert len(files()) == build.call_count == 50
+
+
+def test_ranks_that_share_a_cache_build_each_kernel_once(tmp_path):
+    context = multiprocessing.get_context("fork")
+    builds, start = tmp_path / "builds", context.Barrier(8)
+
+    def rank():
+        def build(key):
+            with builds.open("a") as log:
+                log.write(key)
+            time.sleep(0.05)  # so that the others arrive meanwhile
+            return key.encode()
+
+        start.wait()
+        for key in "abc":
+            assert cache.get_or_build([key], partial(build, key)) == key.encode()
+
+    ranks = [context.Process(target=rank) for _ in range(8)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    assert [process.exitcode for process in ranks] == [0] * 8
+    assert builds.read_text() == "abc"
+
+
+def test_a_rejected_build_is_remembered():
+    build = Mock(side_effect=RejectedBuildError("wgmma was serialised"))
+    for _ in range(2):
+        with pytest.raises(RejectedBuildError, match="wgmma was serialised"):
+            cache.get_or_build(["a"], build)
+    assert build.call_count == 1
+
+
+def test_any_other_failure_is_tried_again():
+    build = Mock(side_effect=[BuildError("out of memory"), CODE])
+    with pytest.raises(BuildError):
+        cache.get_or_build(["a"], build)
+    assert cache.get_or_build(["a"], build) == CODE
+
+
+def test_builds_are_logged_and_hits_are_not(build, caplog):
+    with caplog.at_level(logging.INFO, "mxfp4.build"):
+        for _ in range(2):
+            cache.get_or_build(["a"], build, "gemm.cu")
+    assert [record.message[:13] for record in caplog.records] == ["built gemm.cu"]
 
 
 def test_a_changed_header_is_compiled_again():

@@ -35,20 +35,20 @@ class MadeUp(Reference):
     def __init__(self, name, plans, log):
         self.name, self.offered, self.log = name, plans, log
 
-    def plans(self, problem):
+    def plans(self, gemm):
         return self.offered
 
-    def prepare(self, problem):
-        return self.prepare_plan(problem, self.offered[0])
+    def prepare(self, gemm):
+        return self.prepare_plan(gemm, self.offered[0])
 
-    def prepare_plan(self, problem, plan):
+    def prepare_plan(self, gemm, plan):
         if plan.fault == UNBUILDABLE:
             raise BuildError("no compiler")
 
         def multiply(x, weight, bias, out):
             self.log.append((self.name, plan.cost))
             if plan.fault != UNWRITTEN:
-                Reference().prepare(problem)(x, weight, bias, out)
+                Reference().prepare(gemm)(x, weight, bias, out)
             if plan.fault == WRONG:
                 out[-1, -1] += 1
 
@@ -141,11 +141,11 @@ UNREADABLE = {
     "no-time": (document(microseconds=float("nan")), "damaged.*microseconds"),
     "unknown-field": (document(colour=1), "damaged"),
     "another-program's": (b'{"version": 1}', "not an mxfp4 tuning file"),
-    "newer": (document(version=2), "version 2"),
+    "newer": (document(version=3), "version 3"),
 }
 UNUSABLE = {
     "stale": (document(plan={"cost": 6, "fault": 0}), "stale"),
-    "another-device's": (document(device="Abacus"), "other devices.*Abacus"),
+    "another-device's": (document(device="cpu (abacus)"), "other devices.*abacus"),
 }
 
 
@@ -194,7 +194,7 @@ def test_concurrent_writers_lose_nothing(path):
 
 
 def test_format_1_still_opens_and_names_plans_that_exist(path, monkeypatch):
-    from mxfp4._backends.base import Problem
+    from mxfp4._backends.gemm import Gemm
     from mxfp4._backends.hopper import Hopper, planner
     from mxfp4._backends.hopper.costs import H100_SMS
     from mxfp4._backends.triton import Triton, chips
@@ -210,5 +210,25 @@ def test_format_1_still_opens_and_names_plans_that_exist(path, monkeypatch):
     assert {record.backend for record in records} == {"hopper", "triton"}
     for record in records:
         backend = _backends.BACKENDS[record.backend]
-        problem = Problem(record.m, record.n, record.k, CPU, backend.layout)
-        assert dispatch.find(backend, problem).record == record
+        gemm = Gemm.dense(record.m, record.n, record.k, CPU, backend.layout)
+        assert dispatch.find(backend, gemm).record == record
+
+
+def test_tuning_rewrites_format_1_with_the_same_records(log, path):
+    shutil.copy(Path(__file__).parent / "data" / "tuning-1.json", path)
+    ((device, records),) = file.read(path).items()
+    assert any("cta_splits" in record.plan for record in records)
+    assert main(["tune", "--shapes", "4x16x32"]) == 0
+    assert json.loads(path.read_bytes())["version"] == 2
+    assert file.read(path)[device] == records
+
+
+def test_a_cpu_call_leaves_cuda_alone_beside_gpu_records(log, path, monkeypatch):
+    """Initialising CUDA would kill the workers that the process forks later."""
+    path.write_bytes(document(device="NVIDIA H100 80GB HBM3 (132 processors)"))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: pytest.fail("CUDA was initialised"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert taken(log) == ("first", 9)

@@ -2,6 +2,7 @@
 
 from mxfp4 import compat, leaderboard, nn
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._layers.warm_up import warm_up
 from mxfp4._loading import from_pretrained, load
 from mxfp4._ops import operators as _operators  # noqa: F401 (registers with torch)
 from mxfp4._ops.linear import linear
@@ -19,4 +20,5 @@ __all__ = [
     "nn",
     "pack",
     "quantize",
+    "warm_up",
 ]

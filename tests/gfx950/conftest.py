@@ -4,7 +4,7 @@ import importlib.util
 import pytest
 import torch
 
-from mxfp4._backends.gfx950 import build, launch
+from mxfp4._backends.gfx950 import build
 
 # The disassembler is built for x86-64 Linux alone. Beside a real HIP runtime, the launcher could
 # not tell it from its double.
@@ -37,7 +37,7 @@ def edit_kernels(monkeypatch):
     """A function that replaces some text in one of the kernels' files."""
     files = dict(build.sources())
     monkeypatch.setattr(build, "sources", lambda: files)
-    monkeypatch.setattr(launch, "load", build.load.__wrapped__)
+    monkeypatch.setattr(build, "function", build.function.__wrapped__)
 
     def edit(name, old, new):
         assert old in files[name]

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from mxfp4 import _backends
-from mxfp4._backends import BACKENDS
-from mxfp4._backends.gfx950 import Gfx950, Gpu, chip, launch
+from mxfp4._backends import BACKENDS, gpu
+from mxfp4._backends.gfx950 import Gfx950, Gpu, chip
 from mxfp4._ops import linear as linear_op
 from tests.gfx950.hip_double import HipDouble
 from tests.gfx950.tensors import addressed_tensors, poisoned_allocations
 
 
 class EmulatedGfx950(Gfx950):
-    """`choose`, a function of a problem's ranked plans, overrules the planner."""
+    """`choose`, a function of a product's ranked plans, overrules the planner."""
 
     def __init__(self, choose=None, checks_itself=False):
         super().__init__(stand_in=BACKENDS["reference"])
@@ -25,12 +25,12 @@ class EmulatedGfx950(Gfx950):
     def gpu(self, device):
         return Gpu(0, "an emulated MI355X", "gfx950", chip.COMPUTE_UNITS)
 
-    def has_run_on(self, device):
+    def is_proven(self, chip):
         return not self.checks_itself
 
-    def plans(self, problem):
-        plans = super().plans(problem)
-        return [self.choose(plans)] if self.choose and problem.w4a4 else plans
+    def plans(self, gemm):
+        plans = super().plans(gemm)
+        return [self.choose(plans)] if self.choose and gemm.x.format == "mxfp4" else plans
 
 
 _hip = functools.cache(HipDouble)
@@ -58,5 +58,5 @@ def installed(backend, stream=0):
         patch.setitem(BACKENDS, backend.name, backend)
         patch.setattr(linear_op, "_prepared", {})
         patch.setattr(_backends, "_warned", set())
-        patch.setattr(launch, "current_stream", lambda gpu: stream)
+        patch.setattr(gpu, "current_stream", lambda index: stream)
         yield backend

@@ -9,7 +9,7 @@ import torch
 import mxfp4
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.gfx950 import Gpu
-from mxfp4._backends.gfx950.plans import FusedPlan, quantize_step
+from mxfp4._backends.gfx950.plans import FusedPlan, quantize_program
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime import hip_clang
 from mxfp4._runtime.hip_runtime import Function
@@ -58,7 +58,7 @@ def test_a_failed_launch_raises_and_leaves_no_error_for_torch(install, hip, oper
 
 
 def test_what_cannot_be_loaded_is_a_build_error(hip):
-    code = quantize_step(torch.bfloat16, 1, 32, shuffled=False).kernel.code_object()
+    code = quantize_program(torch.bfloat16, 1, 32, "even").kernels[0].build()
     for arguments, message in (
         ((b"no code object", "quantize", 1), "load quantize: invalid_image"),
         ((code, "other", 1), "load other: not_found"),

@@ -1,10 +1,11 @@
 """The emulator notices mistakes that are planted in the real kernels."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends.gfx950 import launch
 from mxfp4._backends.gfx950.planner import TILINGS
 from mxfp4._backends.gfx950.plans import FusedPlan
 from tests.gfx950.emulator import faults
@@ -68,13 +69,15 @@ def test_mistake(install, hip, edit_kernels, mistake):
 
 
 def test_a_temporary_that_is_freed_before_the_launch(install, hip, monkeypatch):
-    class ForgetfulRows(launch._Rows):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            del self.values
+    backend = install()
+    aligned_rows = backend._aligned_rows
 
-    monkeypatch.setattr(launch, "_Rows", ForgetfulRows)
-    install()
+    def address_alone(tensor):
+        rows, row_bytes = aligned_rows(tensor)
+        address = rows.data_ptr()
+        return SimpleNamespace(data_ptr=lambda: address), row_bytes
+
+    monkeypatch.setattr(backend, "_aligned_rows", address_alone)
     with pytest.raises(RuntimeError, match="could not launch"):
         mxfp4.quantize(torch.randn(4, 128)[:, ::2])
     assert isinstance(hip.crashes.pop(), faults.OutOfBounds)

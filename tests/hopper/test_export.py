@@ -26,7 +26,7 @@ def run_beside_file(tmp_path):
 def test_its_kernels_compile(run_beside_file):
     run_beside_file(
         "for name, options, *_ in s.PLANS[256, 2880, 512][0]:\n"
-        "    assert s.compile_cubin(s.SOURCES, name + '.cu', options)[1:4] == b'ELF'"
+        "    assert s.ExportedKernel(name, options).build()[1:4] == b'ELF'"
     )
 
 

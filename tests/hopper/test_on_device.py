@@ -8,9 +8,8 @@ import torch
 
 import mxfp4
 from mxfp4._backends import BACKENDS
-from mxfp4._backends.base import Problem
-from mxfp4._backends.hopper import launch
-from mxfp4._backends.hopper.plans import PersistentPlan, SlicedPlan
+from mxfp4._backends.gemm import FP4, Gemm
+from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
@@ -31,75 +30,72 @@ pytestmark = pytest.mark.skipif(
 )
 
 HOPPER = Target("hopper", "cuda")
-# One launch, one launch in clusters, two launches, and persistent blocks.
+# One launch, one launch in clusters, two launches, and persistent CTAs.
 SHAPES = [(4, 2880, 512), (16, 2112, 7168), (256, 3072, 1536), (1100, 4096, 1024)]
 
 
-def run(plan, problem, x, weight, bias=None):
-    out = torch.full((problem.m, problem.n), torch.nan, dtype=problem.out_dtype, device="cuda")
-    launch.prepare(problem, plan)(x, weight, bias, out)
+def run(plan, gemm, x, weight, bias=None):
+    out = torch.full((gemm.m, gemm.n), torch.nan, dtype=gemm.epilogue.out_dtype, device="cuda")
+    BACKENDS["hopper"].prepare_plan(gemm, plan)(x, weight, bias, out)
     return out
-
-
-def mode_of(problem):
-    return "mxfp4" if problem.w4a4 else "unquantized"
 
 
 @pytest.mark.parametrize("name", SAMPLE_PLANS)
 def test_each_kind_of_plan_meets_the_contract_on_ragged_shapes(name):
     """With float32 output, which the planner never asks of `wgmma`, so that nothing hides."""
-    plan, problem = sample(name, bias_dtype=torch.bfloat16, out_dtype=torch.float32)
-    m, n, k = problem.m, problem.n, problem.k
+    plan, gemm = sample(name, bias_dtype=torch.bfloat16, out_dtype=torch.float32)
+    m, n, k = gemm.m, gemm.n, gemm.k
     for case, make in CONTRACT.items():
         x, w = make(HOPPER.randn(m, k), HOPPER.randn(n, k))
         weight, bias = mxfp4.pack(HOPPER.quantize(w)), HOPPER.randn(n)
-        expected = answer(x, weight, bias, mode_of(problem))
-        assert relative_error(run(plan, problem, x, weight, bias), expected) <= 1e-4, case
+        expected = answer(x, weight, bias, gemm.x.format)
+        assert relative_error(run(plan, gemm, x, weight, bias), expected) <= 1e-4, case
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", [name for name in SAMPLE_PLANS if "persistent" in name])
 def test_persistent_output_stays_within_ragged_shapes(name, dtype):
-    plan, problem = sample(name, x_dtype=dtype, bias_dtype=dtype, out_dtype=dtype)
-    m, n, k = problem.m, problem.n, problem.k
+    plan, gemm = sample(name, x_dtype=dtype, bias_dtype=dtype, out_dtype=dtype)
+    m, n, k = gemm.m, gemm.n, gemm.k
     x, weight = HOPPER.randn(m, k, dtype=dtype), HOPPER.weight(n, k)
     bias, out = HOPPER.randn(n, dtype=dtype), x.new_full((m + 256, n), torch.nan)
-    launch.prepare(problem, plan)(x, weight, bias, out[:m])
-    assert_right(out[:m], answer(x, weight, bias, mode_of(problem)))
+    BACKENDS["hopper"].prepare_plan(gemm, plan)(x, weight, bias, out[:m])
+    assert_right(out[:m], answer(x, weight, bias, gemm.x.format))
     assert out[m:].isnan().all()
 
 
 @pytest.mark.parametrize(
-    ("chunks", "cluster"), [(1, 1), (2, 1), (4, 1), (5, 1), (6, 1), (7, 1), (4, 2), (8, 2), (8, 4)]
+    ("k_blocks", "cluster"),
+    [(1, 1), (2, 1), (4, 1), (5, 1), (6, 1), (7, 1), (4, 2), (8, 2), (8, 4)],
 )
 @pytest.mark.parametrize("tokens", [144, 160, 176, 192, 208, 224, 256])
-def test_large_tiles_with_and_without_a_loop(tokens, chunks, cluster):
-    _, problem = sample("persistent-parts")
+def test_large_tiles_with_and_without_a_loop(tokens, k_blocks, cluster):
+    _, gemm = sample("persistent-parts")
     plan = PersistentPlan(1, tokens, 128, 24 if cluster == 4 else 4, cluster)
-    problem = replace(problem, k=128 * chunks)
-    x, weight = HOPPER.randn(problem.m, problem.k), HOPPER.weight(problem.n, problem.k)
-    assert_right(run(plan, problem, x, weight), answer(x, weight))
+    gemm = replace(gemm, k=128 * k_blocks)
+    x, weight = HOPPER.randn(gemm.m, gemm.k), HOPPER.weight(gemm.n, gemm.k)
+    assert_right(run(plan, gemm, x, weight), answer(x, weight))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, None])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, FP4])
 @pytest.mark.parametrize("name", ["exact-tiled", "fused-cluster", "staged-cluster", "persistent"])
 def test_each_reader_of_activations_takes_each_type_on_ragged_shapes(name, dtype):
-    plan, problem = sample(name, x_dtype=dtype, rule="even" if dtype else None)
-    x = spread(HOPPER.randn(problem.m, problem.k, dtype=dtype or torch.bfloat16), 2)
-    x, weight = x if dtype else HOPPER.quantize(x), HOPPER.weight(problem.n, problem.k)
-    assert_right(run(plan, problem, x, weight), answer(x, weight))
+    plan, gemm = sample(name, x_dtype=dtype, out_dtype=torch.bfloat16)
+    x = spread(HOPPER.randn(gemm.m, gemm.k, dtype=torch.bfloat16 if dtype == FP4 else dtype), 2)
+    x, weight = HOPPER.quantize(x) if dtype == FP4 else x, HOPPER.weight(gemm.n, gemm.k)
+    assert_right(run(plan, gemm, x, weight), answer(x, weight))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", [name for name in SAMPLE_PLANS if name.endswith("-16")])
 def test_16_bit_plans_round_no_weight_on_ragged_shapes(name, dtype):
     """One-hot tokens pick weights out, from rows whose scales spread ever further."""
-    plan, problem = sample(name, x_dtype=dtype, out_dtype=torch.float32)
-    columns = torch.randint(problem.k, (problem.m,), device="cuda")
-    x = torch.eye(problem.k, dtype=dtype, device="cuda")[columns]
+    plan, gemm = sample(name, x_dtype=dtype, out_dtype=torch.float32)
+    columns = torch.randint(gemm.k, (gemm.m,), device="cuda")
+    x = torch.eye(gemm.k, dtype=dtype, device="cuda")[columns]
     for exponent in 0, 13, 14, 120:
-        weight = mxfp4.pack(HOPPER.quantize(spread(HOPPER.randn(problem.n, problem.k), exponent)))
-        assert torch.equal(run(plan, problem, x, weight).double(), values_of(weight).T[columns])
+        weight = mxfp4.pack(HOPPER.quantize(spread(HOPPER.randn(gemm.n, gemm.k), exponent)))
+        assert torch.equal(run(plan, gemm, x, weight).double(), values_of(weight).T[columns])
 
 
 @pytest.mark.parametrize(
@@ -108,13 +104,13 @@ def test_16_bit_plans_round_no_weight_on_ragged_shapes(name, dtype):
 )
 @pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16])
 def test_a_wide_row_changes_no_other_output_on_ragged_shapes(name, bias_dtype):
-    plan, problem = sample(name, bias_dtype=bias_dtype)
-    bias = HOPPER.randn(problem.n) if bias_dtype else None
-    x, w = HOPPER.randn(problem.m, problem.k), HOPPER.randn(problem.n, problem.k)
-    before = run(plan, problem, x, mxfp4.pack(HOPPER.quantize(w)), bias)
+    plan, gemm = sample(name, bias_dtype=bias_dtype)
+    bias = HOPPER.randn(gemm.n) if bias_dtype else None
+    x, w = HOPPER.randn(gemm.m, gemm.k), HOPPER.randn(gemm.n, gemm.k)
+    before = run(plan, gemm, x, mxfp4.pack(HOPPER.quantize(w)), bias)
     x[77], w[21] = spread(x[77], 20), spread(w[21], 20)
     weight = mxfp4.pack(HOPPER.quantize(w))
-    after = run(plan, problem, x, weight, bias)
+    after = run(plan, gemm, x, weight, bias)
     expected = answer(x, weight, bias)
     for part in (slice(None), 21), 77, slice(None):
         assert_right(after[part], expected[part])
@@ -124,11 +120,11 @@ def test_a_wide_row_changes_no_other_output_on_ragged_shapes(name, bias_dtype):
 
 @pytest.mark.parametrize("token", [3, 64 * 33 + 5])
 def test_a_wide_token_is_repaired_in_any_round(token):
-    """One block takes 35 tiles, which is more than the word that marks spoilt rounds has bits."""
-    problem = Problem(64 * 35, 128, 256, torch.device("cuda", 0), SHUFFLED)
-    x, weight = HOPPER.randn(problem.m, problem.k), HOPPER.weight(problem.n, problem.k)
+    """One CTA takes 35 tiles, which is more than the word that marks non-finite rounds has bits."""
+    gemm = Gemm.dense(64 * 35, 128, 256, torch.device("cuda", 0), SHUFFLED)
+    x, weight = HOPPER.randn(gemm.m, gemm.k), HOPPER.weight(gemm.n, gemm.k)
     x[token, :32] *= 2.0**-30
-    assert_right(run(PersistentPlan(1, 64, 128, 1), problem, x, weight), answer(x, weight))
+    assert_right(run(PersistentPlan(1, 64, 128, 1), gemm, x, weight), answer(x, weight))
 
 
 @pytest.mark.parametrize(
@@ -138,21 +134,21 @@ def test_a_wide_token_is_repaired_in_any_round(token):
 )
 def test_the_fused_rotation_is_the_specified_one(name, dtype):
     """Against an identity weight, every rotated value comes out as it is."""
-    plan, problem = sample(name, x_dtype=dtype, out_dtype=torch.float32, rotate_x=True)
-    problem = replace(problem, n=problem.k)
-    identity = mxfp4.pack(HOPPER.quantize(torch.eye(problem.k)))
+    plan, gemm = sample(name, x_dtype=dtype, out_dtype=torch.float32, rotation="hadamard32")
+    gemm = replace(gemm, n=gemm.k)
+    identity = mxfp4.pack(HOPPER.quantize(torch.eye(gemm.k)))
     for exponent in 0, 12:
-        x = spread(HOPPER.randn(problem.m, problem.k, dtype=dtype), exponent)
-        expected = answer(rotate(x), identity, activations=mode_of(problem))
-        assert torch.equal(run(plan, problem, x, identity).double(), expected)
+        x = spread(HOPPER.randn(gemm.m, gemm.k, dtype=dtype), exponent)
+        expected = answer(rotate(x), identity, activations=gemm.x.format)
+        assert torch.equal(run(plan, gemm, x, identity).double(), expected)
 
 
 @pytest.mark.parametrize(
     ("plan", "m"),
     [
-        (SlicedPlan(1, 1, 64, True, 1, 2, 4, 4, 128), 1),
-        (SlicedPlan(1, 16, 64, False, 2, 1, 4, 2, 128), 16),
-        (SlicedPlan(1, 64, 64, False, 2, 1, 4, 2, 128, shared_factors=True), 64),
+        (SplitKPlan(1, 1, 64, True, 1, 2, 4, 4, 128), 1),
+        (SplitKPlan(1, 16, 64, False, 2, 1, 4, 2, 128), 16),
+        (SplitKPlan(1, 64, 64, False, 2, 1, 4, 2, 128, per_token_scales=True), 64),
         (PersistentPlan(1, 128, 128, 64, 2), 256),
         (PersistentPlan(2, 128, 128, 64, 2), 256),
     ],
@@ -163,11 +159,11 @@ def test_operands_written_by_the_kernel_just_before(plan, m):
     A slow product writes straight into the next one's weights, bias and activations.
     """
     rows, depth, n, k = 8, 2048, 2048, 3072
-    rule = "even" if plan.value_bytes == 1 else None
-    problem = Problem(
-        m, n, k, torch.device("cuda", 0), SHUFFLED, rule=rule, bias_dtype=torch.bfloat16
+    mode = "mxfp4" if plan.value_bytes == 1 else "unquantized"
+    gemm = Gemm.dense(
+        m, n, k, torch.device("cuda", 0), SHUFFLED, activations=mode, bias_dtype=torch.bfloat16
     )
-    multiply = launch.prepare(problem, plan)
+    multiply = BACKENDS["hopper"].prepare_plan(gemm, plan)
     sizes = [n * k // 2, 2 * n, 2 * m * k]
     width = -(-sum(sizes) // (4 * rows))
     slow_weight = mxfp4.pack(HOPPER.quantize(torch.zeros(width, depth, device="cuda")))
@@ -190,7 +186,7 @@ def test_operands_written_by_the_kernel_just_before(plan, m):
     graph.replay()
     for fill, result in zip(fills, results, strict=True):
         buffer.copy_(fill)
-        assert_right(result, answer(x, weight, bias, mode_of(problem)), tolerance=2e-3)
+        assert_right(result, answer(x, weight, bias, gemm.x.format), tolerance=2e-3)
 
 
 @pytest.mark.parametrize(("m", "k"), [(4, 512), (16, 4096), (256, 1536)])
@@ -251,3 +247,7 @@ def test_runs_on_the_tensors_device():
     x, weight = HOPPER.randn(40, 512).to("cuda:1"), HOPPER.weight(64, 512).to("cuda:1")
     assert_right(HOPPER.linear(x, weight), answer(x, weight))
     assert torch.cuda.current_device() == 0
+
+
+def test_the_first_use_check_finds_no_fault():
+    assert list(BACKENDS["hopper"]._find_faults(torch.device("cuda", 0))) == []

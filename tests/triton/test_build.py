@@ -2,12 +2,11 @@
 
 import functools
 import re
-from dataclasses import replace
 
 import pytest
 import torch
 
-from mxfp4._backends.base import Problem
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.chips import TYPICAL
 from mxfp4._core.layouts import PLAIN, SHUFFLED
@@ -15,7 +14,7 @@ from mxfp4._tools.cli import main
 
 pytest.importorskip("triton")
 
-RAGGED = Problem(37, 70, 1376, torch.device("cuda"), SHUFFLED)
+RAGGED = Gemm.dense(37, 70, 1376, torch.device("cuda"), SHUFFLED)
 # The instruction that multiplies W4A4, as the compiler's assembly spells it.
 MATRIX_INSTRUCTIONS = {
     "sm_80": r"mma\.sync\S+bf16",
@@ -28,14 +27,14 @@ MATRIX_INSTRUCTIONS = {
 
 
 @functools.cache
-def build(architecture, problem, staged, split):
+def build(architecture, gemm, staged, split):
     """The first such plan's GEMM as assembly, after compiling its other kernels too."""
     chip = TYPICAL[architecture]
-    ranked = planner.ranked(problem, chip)
+    ranked = planner.ranked(gemm, chip)
     plan = next(plan for plan in ranked if (plan.staged, plan.slices > 1) == (staged, split))
-    compiled = {name: step.kernel.compile() for name, step in plan.steps(problem, chip).items()}
+    compiled = {kernel.name: kernel.compile() for kernel in plan.program(gemm, chip).kernels}
     assert len(compiled) == 1 + staged + split
-    assert compiled["gemm"].metadata.shared <= planner.shared_bytes(plan, problem)
+    assert compiled["gemm"].metadata.shared <= planner.shared_bytes(plan, gemm)
     return compiled["gemm"].asm["ptx" if chip.capability else "amdgcn"]
 
 
@@ -49,10 +48,8 @@ def test_w4a4_uses_the_best_matrix_instruction(architecture, launches):
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)
 def test_unquantised_activations_are_multiplied_in_bf16(architecture):
     half = torch.float16
-    problem = replace(
-        RAGGED, layout=PLAIN, x_dtype=half, rule=None, bias_dtype=half, out_dtype=half
-    )
-    assembly = build(architecture, problem, staged=False, split=False)
+    gemm = Gemm.dense(37, 70, 1376, RAGGED.device, PLAIN, half, "unquantized", bias_dtype=half)
+    assembly = build(architecture, gemm, staged=False, split=False)
     assert re.search(r"mma\S+bf16|tcgen05\.mma\S+kind::f16|v_mfma_f32_\w+bf16", assembly)
     assert not re.search("block_scale|v_mfma_scale", assembly)
 

@@ -33,11 +33,17 @@ class EmulatedTriton(triton.Triton):
     def refusal(self, device):
         return None
 
-    def has_run_on(self, device):
+    def chip(self, device):
+        return CHIP
+
+    def gpu_index(self, device):
+        return 0
+
+    def is_proven(self, chip):
         return True
 
-    def plans(self, problem):
-        plans = super().plans(problem)
+    def plans(self, gemm):
+        plans = super().plans(gemm)
         return [p for p in plans if self.kind in (None, (p.staged, p.slices > 1))]
 
 
@@ -50,8 +56,7 @@ def build(kernel):
 def argument_segment(kernel, arguments):
     """Triton adds pointers to scratch memory, which these kernels do not use."""
     segment = bytearray(kernel.metadata[".kernarg_segment_size"])
-    for place, value in itertools.zip_longest(kernel.metadata[".args"], arguments):
-        number = value.data_ptr() if isinstance(value, torch.Tensor) else value or 0
+    for place, number in itertools.zip_longest(kernel.metadata[".args"], arguments, fillvalue=0):
         offset, size = place[".offset"], place[".size"]
         segment[offset : offset + size] = number.to_bytes(size, "little")
     return bytes(segment)
@@ -62,24 +67,23 @@ def install(monkeypatch):
     """A function that installs the back end, and returns the names of the kernels as they run."""
     launched = set()
 
-    def launcher(kernel, grid, device_index):
-        code, lds = build(kernel)
+    def load(launches, gpu):
+        def start(arguments, stream):
+            for launch in launches:
+                code, lds = build(launch.kernel)
+                segment, memory = argument_segment(code, arguments), new_memory()
+                emulator.run(
+                    code, launch.grid[:2], launch.threads, segment, memory, dynamic_lds=lds
+                )
+                launched.add(launch.kernel.name)
 
-        def launch(*arguments):
-            segment, threads = argument_segment(code, arguments), kernel.warps * CHIP.warp_lanes
-            emulator.run(code, grid, threads, segment, new_memory(), dynamic_lds=lds)
-            launched.add(kernel.name)
-
-        return launch
+        return start
 
     def install(kind=None):
         stack.enter_context(machine.installed(EmulatedTriton(kind)))
         return launched
 
-    monkeypatch.setattr(triton.launch, "launcher", launcher)
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    for module in triton, triton.launch:
-        monkeypatch.setattr(module, "chip_of", lambda device: CHIP)
+    monkeypatch.setattr(triton.build, "load", load)
     with contextlib.ExitStack() as stack, tensors.addressed_tensors() as new_memory:
         stack.enter_context(tensors.poisoned_allocations())
         yield install

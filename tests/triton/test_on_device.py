@@ -5,7 +5,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends import BACKENDS
-from mxfp4._backends.base import Problem
+from mxfp4._backends.gemm import Gemm
 from mxfp4._core.layouts import SHUFFLED
 from tests.support import CONTRACT, Target, answer, relative_error
 
@@ -20,9 +20,9 @@ pytestmark = pytest.mark.skipif(
 @pytest.mark.parametrize("staged", [False, True])
 def test_each_kind_of_plan_meets_the_contract_on_ragged_shapes(staged, split):
     m, n, k = 21, 131, 1824
-    problem = Problem(m, n, k, GPU, SHUFFLED, bias_dtype=torch.bfloat16, out_dtype=torch.float32)
-    plan = next(p for p in BACKEND.plans(problem) if (p.staged, p.slices > 1) == (staged, split))
-    multiply = BACKEND.prepare_plan(problem, plan)
+    gemm = Gemm.dense(m, n, k, GPU, SHUFFLED, bias_dtype=torch.bfloat16, out_dtype=torch.float32)
+    plan = next(p for p in BACKEND.plans(gemm) if (p.staged, p.slices > 1) == (staged, split))
+    multiply = BACKEND.prepare_plan(gemm, plan)
     for case, make in CONTRACT.items():
         x, w = make(TRITON.randn(m, k), TRITON.randn(n, k))
         weight, bias = mxfp4.pack(TRITON.quantize(w)), TRITON.randn(n)

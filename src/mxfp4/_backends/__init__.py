@@ -19,12 +19,13 @@ from mxfp4._core.tensor import PackedWeight
 
 T = TypeVar("T")
 
-_REFERENCE = Reference()
-_TRITON = Triton(stand_in=_REFERENCE)
+REFERENCE = Reference()
+TRITON = Triton(stand_in=REFERENCE)
+HOPPER = Hopper(stand_in=TRITON)
+GFX950 = Gfx950(stand_in=TRITON)
 # Fastest first. The last takes every device and builds nothing.
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend
-    for backend in (Hopper(), Gfx950(stand_in=_TRITON), _TRITON, Cpu(), _REFERENCE)
+    backend.name: backend for backend in (HOPPER, GFX950, TRITON, Cpu(), REFERENCE)
 }
 
 _warned: set[str] = set()

@@ -1,18 +1,24 @@
 """What a back end is given, and what it must provide."""
 
+import contextlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from mxfp4._backends.gemm import Gemm
+from mxfp4._core.errors import RejectedBuildError
 from mxfp4._core.format import Rule
 from mxfp4._core.layouts import Layout
 from mxfp4._core.rotation import rotate
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._runtime.program import Kernel
+
+T = TypeVar("T")
 
 _LARGEST_BUCKET = 8192
 
@@ -23,27 +29,7 @@ def batch_bucket(m: int) -> int:
     return min(power * 3 // 4 if 32 < m <= power * 3 // 4 else power, _LARGEST_BUCKET)
 
 
-@dataclass(frozen=True)
-class Problem:
-    """A checked call of `linear`, without its data. No dimension is zero."""
-
-    m: int
-    n: int
-    k: int
-    device: torch.device
-    layout: Layout
-    x_dtype: torch.dtype | None = torch.bfloat16  # None: x is an MXFP4Tensor
-    rule: Rule | None = "even"  # None: x is used as it is
-    bias_dtype: torch.dtype | None = None
-    out_dtype: torch.dtype = torch.bfloat16
-    rotate_x: bool = False  # as _rotation.py says. `prepare` sees it only if `rotates` agreed
-
-    @property
-    def w4a4(self) -> bool:
-        return self.rule is not None or self.x_dtype is None
-
-
-# (x, weight, bias, out). x is a Tensor or an MXFP4Tensor, as the problem says, and operands may
+# (x, weight, bias, out). x is a Tensor or an MXFP4Tensor, as the Gemm says, and operands may
 # have any strides. out is contiguous, 16-byte aligned, and overlaps none of them.
 Multiply = Callable[[Any, MXFP4Tensor | PackedWeight, Tensor | None, Tensor], None]
 
@@ -53,22 +39,29 @@ class OnlyPlan:
     """The plan of a back end that offers no choice."""
 
 
+def first_accepted(plans: Iterable[Any], build: Callable[[Any], T]) -> T | None:
+    """Builds plans until one's code is not rejected."""
+    for plan in plans:
+        with contextlib.suppress(RejectedBuildError):
+            return build(plan)
+    return None
+
+
 class Backend(ABC):
     name: str
-    # What `pack` makes for this back end. It must take weights in the other layouts too.
+    # What `pack` makes for this back end. It must take plain weights too, and refuse a layout
+    # that it does not know.
     layout: Layout
     # How far the back end has been verified, for `mxfp4 info`.
     status: str
-    # The names that `mxfp4 compile` knows it by, if it has kernels.
-    targets: tuple[str, ...] = ()
 
     @abstractmethod
     def refusal(self, device: torch.device) -> str | None:
         """Why this back end is not for `device`, or None if it is."""
 
     @abstractmethod
-    def prepare(self, problem: Problem) -> Multiply:
-        """Plans and builds a product. Raises BuildError if it cannot."""
+    def prepare(self, gemm: Gemm) -> Multiply:
+        """Plans and builds a product with no empty dimension. Raises BuildError if it cannot."""
 
     @abstractmethod
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
@@ -78,7 +71,7 @@ class Backend(ABC):
         """`quantize` of the rotated x. A back end whose quantiser can rotate overrides this."""
         return self.quantize(rotate(x), rule)
 
-    def plans(self, problem: Problem) -> Iterable[Any]:
+    def plans(self, gemm: Gemm) -> Iterable[Any]:
         """The ways to run a product, with the one that `prepare` takes first.
 
         Each is a frozen dataclass of numbers, whose fields tuning files record.
@@ -94,20 +87,34 @@ class Backend(ABC):
             stacklevel=stacklevel + 1,
         )
 
+    def planning_bucket(self, m: int) -> int:
+        """Batches that round up to the same size share a plan, and so its kernels."""
+        return batch_bucket(m)
+
+    def batch_sizes(self, most: int) -> list[int]:
+        """The largest batch of each planning bucket, up to `most` tokens."""
+        sizes = [0]
+        while sizes[-1] < most:
+            bucket = self.planning_bucket(sizes[-1] + 1)
+            sizes.append(bucket if sizes[-1] < bucket < most else most)  # the last has no end
+        return sizes[1:]
+
     def tuning_bucket(self, m: int) -> int:
         """A plan that was tuned for one M serves every other in its bucket."""
         return batch_bucket(m)
 
-    def prepare_plan(self, problem: Problem, plan: Any) -> Multiply:
+    def prepare_plan(self, gemm: Gemm, plan: Any) -> Multiply:
         """`prepare`, with one of `plans`."""
-        return self.prepare(problem)
+        return self.prepare(gemm)
 
-    def rotates(self, problem: Problem) -> bool:
-        """Whether this back end's kernels rotate x for `problem`. If not, x arrives rotated."""
+    def rotates(self, gemm: Gemm) -> bool:
+        """Whether this back end's kernels rotate x for `gemm`. If not, x arrives rotated."""
         return False
 
-    def compile(
-        self, target: str, shapes: list[tuple[int, int, int]]
-    ) -> Iterator[tuple[str, bytes]]:
-        """File names and contents of the kernels for these (M, N, K), with no device present."""
-        return iter(())
+    def kernels(self, gemm: Gemm, plan: Any) -> tuple[Kernel, ...]:
+        """What `prepare_plan` would build, for building many at once."""
+        return ()
+
+    def first_use_kernels(self, device: torch.device) -> tuple[Kernel, ...]:
+        """What the first `prepare` on a device would build besides."""
+        return ()

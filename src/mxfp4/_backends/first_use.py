@@ -1,28 +1,32 @@
-"""Compares a back end that has never run on its hardware with the reference, before trusting it."""
+"""Compares a back end with the reference before trusting it, where the tests have never run it."""
 
+import itertools
 import threading
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Backend, Multiply, Problem
+from mxfp4._backends.base import Backend, Multiply, first_accepted
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.reference import Reference
 from mxfp4._core.accuracy import TOLERANCE, excess_error
-from mxfp4._core.errors import BuildError
+from mxfp4._core.errors import BuildError, RejectedBuildError
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, NAN_SCALE, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 _CPU = torch.device("cpu")
 _REFERENCE = Reference()
+_SCALE_SPREADS = (100, 1)  # exponents
 _TIES = (0.25, -0.75, 1.25, -1.75, 2.5, -3.5, 5.0, 6.5, -0.0, -0.01)
 
 
-class UnprovenBackend(Backend):
+class CheckedBackend(Backend):
     """A back end that is checked once for each device, when it is first used there.
 
     The check synchronises, so it waits while a graph is being captured, and `stand_in` does the
@@ -34,12 +38,16 @@ class UnprovenBackend(Backend):
         self._objections: dict[torch.device, str | None] = {}
         self._lock = threading.Lock()
 
-    def has_run_on(self, device: torch.device) -> bool:
-        """Whether the tests have passed on real hardware of this kind, which waives the check."""
+    def is_proven(self, chip: Any) -> bool:
+        """Whether the tests have passed on such hardware with this compiler, which waives it."""
         return False
 
     @abstractmethod
-    def prepare_unchecked(self, problem: Problem, plan: Any) -> Multiply:
+    def chip(self, device: torch.device) -> Any:
+        """What plans depend on, such as the number of SMs."""
+
+    @abstractmethod
+    def prepare_unchecked(self, gemm: Gemm, plan: Any) -> Multiply:
         """`prepare_plan`, once the back end is trusted."""
 
     @abstractmethod
@@ -47,8 +55,8 @@ class UnprovenBackend(Backend):
         """`quantize`, once the back end is trusted."""
 
     @abstractmethod
-    def trials(self, device: torch.device) -> Iterator[tuple[str, Problem, Multiply]]:
-        """Small products of bf16 activations, with their names, that between them run each kernel.
+    def trials(self, device: torch.device, chip: Any) -> Iterator[tuple[str, Gemm, Any]]:
+        """Small products of bf16 activations, with names and plans, that run every kernel.
 
         Each needs two tokens, two features and two blocks at least, and has no bias.
         """
@@ -57,13 +65,16 @@ class UnprovenBackend(Backend):
     def environment(self, device: torch.device) -> str:
         """The hardware and the compiler, for a bug report."""
 
-    def prepare(self, problem: Problem) -> Multiply:
-        return self.prepare_plan(problem, next(iter(self.plans(problem))))
+    def prepare(self, gemm: Gemm) -> Multiply:
+        multiply = first_accepted(self.plans(gemm), partial(self.prepare_plan, gemm))
+        if multiply is None:
+            raise BuildError("the code of every plan was rejected")
+        return multiply
 
-    def prepare_plan(self, problem: Problem, plan: Any) -> Multiply:
-        if self._check(problem.device):
-            return self.prepare_unchecked(problem, plan)
-        return self._decided_later(problem, plan)
+    def prepare_plan(self, gemm: Gemm, plan: Any) -> Multiply:
+        if self._check(gemm.device):
+            return self.prepare_unchecked(gemm, plan)
+        return self._decided_later(gemm, plan)
 
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         if self._check(x.device):
@@ -72,8 +83,8 @@ class UnprovenBackend(Backend):
 
     def _check(self, device: torch.device) -> bool:
         """True if the back end is trusted, and False if the check has to wait. Raises otherwise."""
-        if self.has_run_on(device):
-            return True
+        if device not in self._objections and self.is_proven(self.chip(device)):
+            self._objections[device] = None
         if device not in self._objections:
             if _is_capturing(device):
                 warnings.warn(
@@ -105,16 +116,17 @@ class UnprovenBackend(Backend):
             f"`mxfp4 info` as a bug ({self.environment(device)}; torch {torch.__version__})"
         )
 
-    def _decided_later(self, problem: Problem, plan: Any) -> Multiply:
+    def _decided_later(self, gemm: Gemm, plan: Any) -> Multiply:
         """Callers keep what `prepare` returns, and must not be left with the stand-in for good."""
-        stand_in = self.stand_in.prepare(problem)
+        stand_in = self.stand_in.prepare(gemm)
         decided: Multiply | None = None
 
         def multiply(*operands: Any) -> None:
             nonlocal decided
             try:
-                if not decided and self._check(problem.device):
-                    decided = self.prepare_unchecked(problem, plan)
+                if not decided and self._check(gemm.device):
+                    plans = itertools.chain([plan], self.plans(gemm))
+                    decided = first_accepted(plans, partial(self.prepare_unchecked, gemm))
             except BuildError as error:
                 decided = stand_in
                 self.warn_unusable(self.stand_in, error, stacklevel=2)
@@ -133,9 +145,15 @@ class UnprovenBackend(Backend):
             )
             if wrong.any():
                 yield f"its quantiser got {int(wrong.sum())} of {len(x)} {dtype} blocks wrong"
-        for name, problem, multiply in self.trials(device):
-            if difference := _try_product(problem, multiply, generator):
-                yield f"{name} at {problem.m}x{problem.n}x{problem.k} {difference}"
+        for name, gemm, plan in self.trials(device, self.chip(device)):
+            try:
+                multiply = self.prepare_unchecked(gemm, plan)
+            except RejectedBuildError:
+                continue  # no call will run such code either
+            # Extreme scales send some kernels down a slow path, so mild ones are tried too.
+            for spread in _SCALE_SPREADS:
+                if difference := _try_product(gemm, multiply, spread, generator):
+                    yield f"{name} at {gemm.m}x{gemm.n}x{gemm.k} {difference}"
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -163,10 +181,12 @@ def _hard_blocks(dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     return x.to(dtype)
 
 
-def _hard_operands(problem: Problem, generator: torch.Generator) -> tuple[Tensor, PackedWeight]:
-    """Extreme scales that cancel, a NaN on each side that meets only zeros, and NaN as padding."""
-    m, n, k, layout = problem.m, problem.n, problem.k, problem.layout
-    factors = _powers_of_two(-100, 100, k // BLOCK).repeat_interleave(BLOCK)
+def _hard_operands(
+    gemm: Gemm, spread: int, generator: torch.Generator
+) -> tuple[Tensor, PackedWeight]:
+    """Scales that cancel, a NaN on each side that meets only zeros, and NaN as padding."""
+    m, n, k, layout = gemm.m, gemm.n, gemm.k, gemm.weight.layout
+    factors = _powers_of_two(-spread, spread, k // BLOCK).repeat_interleave(BLOCK)
     x, w = _normal(m, k, generator) * factors, _normal(n, k, generator) / factors
     x[1, 0] = w[1, BLOCK] = torch.nan
     x[0, BLOCK : 2 * BLOCK] = w[0, :BLOCK] = 0
@@ -177,17 +197,19 @@ def _hard_operands(problem: Problem, generator: torch.Generator) -> tuple[Tensor
     return x.bfloat16(), PackedWeight._wrap(codes, scales, (n, k), layout)
 
 
-def _try_product(problem: Problem, multiply: Multiply, generator: torch.Generator) -> str | None:
+def _try_product(
+    gemm: Gemm, multiply: Multiply, spread: int, generator: torch.Generator
+) -> str | None:
     """How the product differs from the reference's, if it does."""
-    x, weight = _hard_operands(problem, generator)
-    expected = x.new_empty((problem.m, problem.n), dtype=torch.float64)
-    _REFERENCE.prepare(replace(problem, device=_CPU))(x, weight, None, expected)
+    x, weight = _hard_operands(gemm, spread, generator)
+    expected = x.new_empty((gemm.m, gemm.n), dtype=torch.float64)
+    _REFERENCE.prepare(replace(gemm, device=_CPU))(x, weight, None, expected)
 
-    device = problem.device
+    device = gemm.device
     codes, scales = weight._codes.to(device), weight._scales.to(device)
-    out = torch.zeros(expected.shape, dtype=problem.out_dtype, device=device)
+    out = torch.zeros(expected.shape, dtype=gemm.epilogue.out_dtype, device=device)
     multiply(
-        x.to(device), PackedWeight._wrap(codes, scales, weight.shape, problem.layout), None, out
+        x.to(device), PackedWeight._wrap(codes, scales, weight.shape, gemm.weight.layout), None, out
     )
     actual = out.to(_CPU)
 

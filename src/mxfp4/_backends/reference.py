@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Backend, Multiply, Problem
+from mxfp4._backends.base import Backend, Multiply
+from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import BLOCK, Rule, decode, encode
 from mxfp4._core.layouts import PLAIN
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
@@ -22,26 +23,27 @@ def _slabs(rows: int, width: int, device: torch.device) -> list[slice]:
 
 
 def _multiply(
-    problem: Problem,
+    gemm: Gemm,
     x: Tensor | MXFP4Tensor,
     weight: MXFP4Tensor | PackedWeight,
     bias: Tensor | None,
     out: Tensor,
 ) -> None:
-    m, n, k, device = problem.m, problem.n, problem.k, problem.device
+    m, n, k, device = gemm.m, gemm.n, gemm.k, gemm.device
     # Neither autocast nor TF32 touches float64. Apple's GPUs lack it.
     wide = torch.float32 if device.type == "mps" else torch.float64
-    codes, scales = problem.layout.unpack(weight._codes, weight._scales, n, k)
+    codes, scales = gemm.weight.layout.unpack(weight._codes, weight._scales, n, k)
     if isinstance(x, MXFP4Tensor):
         x = MXFP4Tensor(x.codes.reshape(m, -1), x.scales.reshape(m, -1))
     else:
         x = x.reshape(m, k)
+    rule = gemm.x.rule
 
     for tokens in _slabs(m, k, device):
         if isinstance(x, MXFP4Tensor):
             values = decode(x.codes[tokens], x.scales[tokens])
         else:
-            values = decode(*encode(x[tokens], problem.rule)) if problem.rule else x[tokens]
+            values = decode(*encode(x[tokens], rule)) if rule else x[tokens]
         values = values.to(wide)
         for features in _slabs(n, max(k, len(values)), device):
             product = values @ decode(codes[features], scales[features]).to(wide).T
@@ -58,8 +60,8 @@ class Reference(Backend):
     def refusal(self, device: torch.device) -> None:
         return None
 
-    def prepare(self, problem: Problem) -> Multiply:
-        return partial(_multiply, problem)
+    def prepare(self, gemm: Gemm) -> Multiply:
+        return partial(_multiply, gemm)
 
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         *leading, k = x.shape

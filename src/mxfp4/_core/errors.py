@@ -3,3 +3,7 @@
 
 class BuildError(RuntimeError):
     """A back end could not compile or load a kernel. Nothing has been launched."""
+
+
+class RejectedBuildError(BuildError):
+    """A kernel compiled into code that must not run. Another plan may do."""

@@ -10,13 +10,12 @@ from torch import Tensor
 
 from mxfp4._core.format import BLOCK_BYTES, FLOAT_DTYPES, decode
 from mxfp4._core.layouts import LAYOUTS, PLAIN, Layout
+from mxfp4._core.memory import check_memory, dense, own_copy
 from mxfp4._core.rotation import HADAMARD, Rotation, unrotate
 
 # The version of the state that both classes pickle, for each rotation. A reader that knows nothing
 # of a rotation then refuses the weight.
 _STATE_VERSIONS = {None: 1, HADAMARD: 2}
-# What kernels need of an address, for their widest loads and stores.
-ALIGNMENT = 16
 
 
 def as_bytes(name: str, tensor: object, native: torch.dtype) -> Tensor:
@@ -36,19 +35,6 @@ def as_bytes(name: str, tensor: object, native: torch.dtype) -> Tensor:
 def check_rotation(rotation: object) -> None:
     if rotation is not None and not (isinstance(rotation, str) and rotation == HADAMARD):
         raise ValueError(f"unknown rotation {rotation!r}; choose {HADAMARD!r} or None")
-
-
-def dense(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if it is strided or misaligned."""
-    return (
-        tensor
-        if tensor.is_contiguous() and not tensor.data_ptr() % ALIGNMENT
-        else _own_copy(tensor)
-    )
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class _Storage:
@@ -73,6 +59,12 @@ class _Storage:
         self._shape, self._layout, self._rotation = torch.Size(shape), layout, rotation
         # All that planning a call needs to know of this operand.
         self._signature = (self._shape, layout, codes.device, rotation)
+
+    def _intact(self) -> tuple[Tensor, Tensor]:
+        """The codes and scales, unless an offloader has taken their memory."""
+        check_memory("the codes", self._codes)
+        check_memory("the scales", self._scales)
+        return self._codes, self._scales
 
     @property
     def shape(self) -> torch.Size:
@@ -189,14 +181,14 @@ class MXFP4Tensor(_Storage):
             raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, not {dtype}")
         if self._rotation:
             wide = torch.promote_types(dtype, torch.float32)
-            return unrotate(decode(self._codes, self._scales, wide)).to(dtype)
-        return decode(self._codes, self._scales, dtype)
+            return unrotate(decode(*self._intact(), wide)).to(dtype)
+        return decode(*self._intact(), dtype)
 
     def to(self, device: torch.device | str | int) -> MXFP4Tensor:
         """The same tensor on `device`."""
         if isinstance(device, torch.dtype):
             raise TypeError(f"to() takes a device, not {device}; use .dequantize({device})")
-        return MXFP4Tensor(self._codes.to(device), self._scales.to(device), rotation=self._rotation)
+        return MXFP4Tensor(*(t.to(device) for t in self._intact()), rotation=self._rotation)
 
 
 class PackedWeight(_Storage):
@@ -228,7 +220,7 @@ class PackedWeight(_Storage):
 
     @classmethod
     def _pack(cls, weight: MXFP4Tensor, layout: Layout) -> PackedWeight:
-        codes, scales = map(_own_copy, layout.pack(weight.codes, weight.scales))
+        codes, scales = map(own_copy, layout.pack(*weight._intact()))
         return cls._wrap(codes, scales, weight.shape, layout, weight.rotation)
 
     @classmethod
@@ -259,8 +251,8 @@ class PackedWeight(_Storage):
 
     def unpack(self) -> MXFP4Tensor:
         """A copy in the plain layout."""
-        plain = self._layout.unpack(self._codes, self._scales, *self._shape)
-        return MXFP4Tensor(*map(_own_copy, plain), rotation=self._rotation)
+        plain = self._layout.unpack(*self._intact(), *self._shape)
+        return MXFP4Tensor(*map(own_copy, plain), rotation=self._rotation)
 
     def to(self, device: torch.device | str | int) -> PackedWeight:
         """The same weight on `device`, packed for it."""
@@ -268,7 +260,7 @@ class PackedWeight(_Storage):
             raise TypeError(
                 f"to() takes a device, not {device}; use .unpack().dequantize({device})"
             )
-        codes, scales = self._codes.to(device), self._scales.to(device)
+        codes, scales = (tensor.to(device) for tensor in self._intact())
         moved = self._wrap(codes, scales, self._shape, self._layout, self._rotation)
         return self._for_its_device(moved)
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from mxfp4._core.format import BLOCK, Activations, Rule
+from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
 from mxfp4._layers import state
-from mxfp4._ops import checks, tracing
+from mxfp4._ops import checks, dispatched
 from mxfp4._ops.linear import linear
 from mxfp4._ops.quantize import pack, quantize
 
@@ -23,6 +23,16 @@ def check_options(activations: object, rule: object, rotation: object) -> None:
     checks.check_activations(activations)
     checks.check_rule(rule)
     check_rotation(rotation)
+
+
+def autocast(x: Tensor) -> Tensor:
+    """x as `torch.nn.Linear` would take it, so that the output has the expected type."""
+    if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor):
+        return x
+    kind = x.device.type
+    if x.dtype in FLOAT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
 
 
 class Linear(torch.nn.Module):
@@ -139,13 +149,17 @@ class Linear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Module.__getattr__ would cost several times this look-up.
-        return self._multiply(x, self._parameters["bias"], None)
+        return self._multiply(autocast(x), self._parameters["bias"], None)
+
+    def _epilogue(self, dtype: torch.dtype) -> tuple[Tensor | None, torch.dtype | None]:
+        """The `bias` and `out_dtype` of this layer's product, for input of this type."""
+        return self.bias, None
 
     def _multiply(self, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
         if is_dynamo_compiling() or self._buffers_were_swapped():
             # Traced as buffers, or CUDA graphs would copy the weight in before every replay.
             storage = self._codes, self._scales
-            return tracing.linear(
+            return dispatched.linear(
                 x, self._weight, bias, self.activations, self.rule, out_dtype, None, None, storage
             )
         return linear(

@@ -26,7 +26,7 @@ from torch.nn.functional import pad
 
 from mxfp4._core.format import BLOCK
 from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._layers.linear import Linear
+from mxfp4._layers.linear import Linear, autocast
 
 
 def _parts(size: int, ranks: int) -> list[slice]:
@@ -61,14 +61,18 @@ class _ColumnShard(_Shard):
 
 
 class _RowShard(_Shard):
+    def _epilogue(self, dtype: torch.dtype) -> tuple[Tensor | None, torch.dtype | None]:
+        # Partial sums travel as float32, so the result is rounded once, as in one process.
+        return self.bias if self._rank == 0 else None, torch.float32
+
     def forward(self, x: Tensor) -> Tensor:
+        x = autocast(x)
         if self._whole:
             if x.shape[-1] != (features := self._bounds[-1][1]):
                 raise ValueError(f"x has shape {tuple(x.shape)}, but must be [..., {features}]")
             start, stop = self._bounds[self._rank]
             x = x[..., start:stop]
-        # Partial sums travel as float32, so the result is rounded once, as in one process.
-        partial = self._multiply(x, self.bias if self._rank == 0 else None, torch.float32)
+        partial = self._multiply(x, *self._epilogue(x.dtype))
         return _finished(collectives.all_reduce(partial, "sum", self._mesh)).to(x.dtype)
 
 

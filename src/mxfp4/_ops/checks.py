@@ -6,8 +6,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Problem
-from mxfp4._core.format import ACTIVATIONS, BLOCK, FLOAT_DTYPES, RULE_CARRIES, Rule
+from mxfp4._backends.gemm import FP4, Gemm
+from mxfp4._core.format import ACTIVATIONS, BLOCK, FLOAT_DTYPES, RULE_CARRIES, Activations, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 # Kernels count rows, and the bytes of one row, in 32 bits. Offsets into a tensor have 64.
@@ -42,13 +42,6 @@ def check_activations(activations: object) -> None:
 def check_floats(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    # Wrapper subclasses, such as DTensor, have no memory of their own for a kernel to read.
-    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if wrapper or tensor.is_nested or tensor.layout != torch.strided:
-        raise TypeError(
-            f"{name} must be an ordinary dense tensor, not a nested, sparse or wrapped one "
-            f"({type(tensor).__name__}, {tensor.layout}); convert it first"
-        )
     if tensor.dtype not in FLOAT_DTYPES:
         raise TypeError(
             f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}; "
@@ -98,15 +91,17 @@ def check_linear(
     x: Tensor | MXFP4Tensor,
     weight: MXFP4Tensor | PackedWeight,
     bias: Tensor | None,
-    activations: str,
+    activations: Activations,
     rule: Rule,
     out_dtype: torch.dtype | None,
-) -> Problem:
+) -> Gemm:
     check_weight(weight)
+    check_held_tensors("the weight", weight)
     check_activations(activations)
     check_rule(rule)
     n, k = weight.shape
     if isinstance(x, MXFP4Tensor):
+        check_held_tensors("x", x)
         check_same_rotation(x, weight)
     else:
         check_floats("x", x)
@@ -124,29 +119,51 @@ def check_linear(
                 f"bias has shape {tuple(bias.shape)}, but a weight of shape {(n, k)} needs ({n},)"
             )
         check_device("bias", bias.device, weight.device)
-    if out_dtype is not None and out_dtype not in FLOAT_DTYPES:
-        raise TypeError(
-            f"out_dtype must be torch.bfloat16, torch.float16 or torch.float32, not {out_dtype!r}"
-        )
+    if out_dtype is not None:
+        check_float_dtype("out_dtype", out_dtype)
 
-    x_dtype = None if isinstance(x, MXFP4Tensor) else x.dtype
-    return Problem(
-        m=math.prod(x.shape[:-1]),
-        n=n,
-        k=k,
-        device=weight.device,
-        layout=weight._layout,
-        x_dtype=x_dtype,
-        rule=rule if x_dtype and activations == "mxfp4" else None,
+    return Gemm.dense(
+        math.prod(x.shape[:-1]),
+        n,
+        k,
+        weight.device,
+        weight._layout,
+        FP4 if isinstance(x, MXFP4Tensor) else x.dtype,
+        activations,
+        rule=rule,
+        rotation=weight.rotation,
         bias_dtype=None if bias is None else bias.dtype,
-        out_dtype=out_dtype or x_dtype or torch.bfloat16,
-        rotate_x=x_dtype is not None and weight.rotation is not None,
+        out_dtype=out_dtype,
     )
 
 
-def check_out(out: Tensor, shape: tuple[int, ...], problem: Problem) -> None:
+def check_held_tensors(name: str, operand: MXFP4Tensor | PackedWeight) -> None:
+    """Offloaders assign to a tensor's `.data`, which its holder never hears of."""
+    *leading, k = operand.shape
+    codes, scales = operand._codes, operand._scales
+    if isinstance(operand, MXFP4Tensor):
+        fits = (codes.shape, scales.shape) == ((*leading, k // 2), (*leading, k // BLOCK))
+    else:
+        fits = (codes.shape, scales.shape) == operand._layout.shapes(*operand.shape)
+        fits &= codes.is_contiguous() and scales.is_contiguous()
+    if not (fits and codes.dtype == scales.dtype == torch.uint8 and codes.device == scales.device):
+        found = (f"{t.dtype} {tuple(t.shape)} on {t.device}" for t in (codes, scales))
+        raise ValueError(
+            f"the codes and scales of {name} were changed in place, to {' and '.join(found)}; "
+            "if they were offloaded, bring them back first"
+        )
+
+
+def check_float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} must be torch.bfloat16, torch.float16 or torch.float32, not {dtype!r}"
+        )
+
+
+def check_out(out: Tensor, shape: tuple[int, ...], gemm: Gemm) -> None:
     check_floats("out", out)
-    check_out_matches(out, shape, problem.out_dtype, problem.device)
+    check_out_matches(out, shape, gemm.epilogue.out_dtype, gemm.device)
 
 
 def check_out_matches(

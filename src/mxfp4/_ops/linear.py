@@ -1,35 +1,34 @@
 """The dense product. A call goes one way: check, plan, launch."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from mxfp4._backends import candidates, first_that_builds
-from mxfp4._backends.base import Backend, Multiply, Problem
-from mxfp4._backends.tuning import dispatch
+from mxfp4._backends.base import Multiply
+from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Activations, Rule
-from mxfp4._core.rotation import rotate, rotated_dtype
-from mxfp4._core.tensor import ALIGNMENT, MXFP4Tensor, PackedWeight
-from mxfp4._ops import checks, tracing
+from mxfp4._core.memory import ALIGNMENT
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._ops import checks, dispatched, planning, routing
 from mxfp4._runtime.torch_internals import allocator
 
 _MOST_PREPARED_CALLS = 8192
+_MOST_VARIANTS = 8
 
 
 class _PreparedCall(NamedTuple):
-    problem: Problem
-    out_shape: tuple[int, ...]
+    recognizes: Callable[..., bool]  # the tensors of a call that it can serve
     new_out: Callable[[], Tensor]
     multiply: Multiply
+    gemm: Gemm
 
 
-# Checks and plans depend on shapes, types and devices alone, so each kind of call pays for them
-# once. No tensor, and nothing derived from one's contents, is kept here.
-_prepared: dict[object, _PreparedCall] = {}
+# Checks and plans never depend on a tensor's contents, so each kind of call pays for them once.
+# Variants of a kind differ in their types, strides or dispatch keys. No tensor is kept here.
+_prepared: dict[object, tuple[_PreparedCall, ...]] = {}
 
 
 def linear(
@@ -56,90 +55,70 @@ def linear(
         backend: a back end's name, or None for the fastest.
     """
     if is_dynamo_compiling():
-        return tracing.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
+        return dispatched.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
     try:
-        key: object = (
-            x._signature
-            if isinstance(x, MXFP4Tensor)
-            else (type(x), x.shape, x.dtype, x.device, x.layout),
-            weight._signature,
-            None
-            if bias is None
-            else (type(bias), bias.shape, bias.dtype, bias.device, bias.layout),
-            activations,
-            rule,
-            out_dtype,
-            backend,
-        )
-        call = _prepared.get(key)
+        tensors: tuple[Tensor, ...]
+        if isinstance(x, MXFP4Tensor):
+            x_kind: object = x._signature
+            tensors = x._codes, x._scales, weight._codes, weight._scales
+        else:
+            x_kind, tensors = x.shape, (x, weight._codes, weight._scales)
+        if bias is not None:
+            tensors += (bias,)
+        if out is not None:
+            tensors += (out,)
+        kind = x_kind, weight._signature, bias is None, out is None
+        key: object = kind, activations, rule, out_dtype, backend
+        variants = _prepared.get(key, ())
     except (AttributeError, TypeError, RuntimeError):  # the checks will say what is wrong
-        key = call = None
-    if call is None:
-        # Other tracers bring their own kinds of tensor or size, which no prepared call matches.
-        if tracing.is_traced(x):
-            return tracing.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
-        problem = checks.check_linear(x, weight, bias, activations, rule, out_dtype)
-        out_shape = (*x.shape[:-1], problem.n)
-        new_out = allocator(out_shape, problem.out_dtype, problem.device)
-        call = _PreparedCall(problem, out_shape, new_out, _prepare(problem, backend))
+        key, variants = None, ()
+
+    for recognizes, new_out, multiply, _ in variants:  # noqa: B007 (they are used below)
+        if recognizes(*tensors):
+            break
+    else:
+        if routing.needs_operator(_named_tensors(x, weight, bias, out)):
+            return dispatched.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
+        gemm = checks.check_linear(x, weight, bias, activations, rule, out_dtype)
+        checks.check_no_gradient("x", x)
+        checks.check_no_gradient("bias", bias)
+        out_shape = (*x.shape[:-1], gemm.n)
+        if out is not None:
+            checks.check_out(out, out_shape, gemm)
+        known = (variant.multiply for variant in variants if variant.gemm == gemm)
+        multiply = next(known, None) or planning.prepare(gemm, backend)
+        new_out = allocator(out_shape, gemm.epilogue.out_dtype, gemm.device)
         if len(_prepared) >= _MOST_PREPARED_CALLS:
             _prepared.clear()
-        _prepared[key] = call
-    problem, out_shape, new_out, multiply = call
+        call = _PreparedCall(routing.recognizer(*tensors), new_out, multiply, gemm)
+        _prepared[key] = (call, *variants)[:_MOST_VARIANTS]
 
-    if getattr(x, "requires_grad", False) and torch.is_grad_enabled():
-        checks.refuse_gradient("x")
-    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
-        checks.refuse_gradient("bias")
-    if out is not None:
-        checks.check_out(out, out_shape, problem)
-        if _can_write_directly(out, x, weight, bias):
-            multiply(x, weight, bias, out)
-            torch.autograd.graph.increment_version(out)
-            return out
+    if out is not None and _can_write_directly(out, tensors[:-1]):
+        multiply(x, weight, bias, out)
+        torch.autograd.graph.increment_version(out)
+        return out
     result = new_out()
     multiply(x, weight, bias, result)
     return result if out is None else out.copy_(result)
 
 
-def _prepare(problem: Problem, backend: str | None) -> Multiply:
-    backends = candidates(backend, problem.device)
-    if 0 in (problem.m, problem.n, problem.k):
-        return _empty_product
-    backends = dispatch.ordered(backends, problem)
-    return first_that_builds(backends, lambda chosen: _prepare_on(chosen, problem))
+def _named_tensors(x: object, weight: object, bias: object, out: object) -> dict[str, object]:
+    tensors = {"x": x, "bias": bias, "out": out}
+    for name, operand in ("x", x), ("the weight", weight):
+        if isinstance(operand, MXFP4Tensor | PackedWeight):
+            tensors[f"the codes of {name}"] = operand._codes
+            tensors[f"the scales of {name}"] = operand._scales
+    return tensors
 
 
-def _prepare_on(backend: Backend, problem: Problem) -> Multiply:
-    if not problem.rotate_x or backend.rotates(problem):
-        return dispatch.prepare(backend, problem)
-    assert problem.x_dtype is not None
-    multiply = dispatch.prepare(
-        backend, replace(problem, rotate_x=False, x_dtype=rotated_dtype(problem.x_dtype))
-    )
-    return lambda x, weight, bias, out: multiply(rotate(x), weight, bias, out)
-
-
-def _empty_product(x: object, weight: object, bias: Tensor | None, out: Tensor) -> None:
-    if bias is None:
-        out.zero_()
-    else:
-        out.copy_(bias)
-
-
-def _can_write_directly(out: Tensor, *operands: Tensor | MXFP4Tensor | PackedWeight | None) -> bool:
+def _can_write_directly(out: Tensor, operands: tuple[Tensor, ...]) -> bool:
     start = out.data_ptr()
     if start % ALIGNMENT or not out.is_contiguous():
         return False
     end = start + out.nbytes
-    for operand in operands:
-        if operand is None:
-            continue
-        for tensor in (
-            (operand,) if isinstance(operand, Tensor) else (operand._codes, operand._scales)
-        ):
-            first = tensor.data_ptr()
-            # A strided tensor may reach anywhere from its first element on.
-            if first < end and (start < first + tensor.nbytes or not tensor.is_contiguous()):
-                return False
+    for tensor in operands:
+        first = tensor.data_ptr()
+        # A strided tensor may reach anywhere from its first element on.
+        if first < end and (start < first + tensor.nbytes or not tensor.is_contiguous()):
+            return False
     return True

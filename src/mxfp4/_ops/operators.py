@@ -1,7 +1,7 @@
 """`linear` and `quantize` as torch operators, for torch.compile and torch.export.
 
-Eager calls never come here, because the dispatcher costs more than a launch. A traced call becomes
-one opaque node, which makes the eager call, with all its checks, when the graph runs.
+Ordinary calls never come here, because the dispatcher costs more than a launch. A traced call
+becomes one opaque node, which makes the ordinary call, with all its checks, when the graph runs.
 
 Exported programs record these schemas, so an argument may be appended with a default, but never
 changed.

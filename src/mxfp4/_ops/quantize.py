@@ -6,7 +6,7 @@ from mxfp4._backends import candidates, first_that_builds
 from mxfp4._core.format import Rule, encode
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
-from mxfp4._ops import checks, tracing
+from mxfp4._ops import checks, dispatched, routing
 
 
 def quantize(
@@ -21,8 +21,8 @@ def quantize(
             rotates the activations to match.
         backend: a back end's name, or None for the fastest. All give the same bytes.
     """
-    if tracing.is_traced(x):
-        return tracing.quantize(x, rule, rotation, backend)
+    if routing.needs_operator({"x": x}):
+        return dispatched.quantize(x, rule, rotation, backend)
     checks.check_floats("x", x)
     checks.check_blocks("x", x.shape)
     checks.check_rule(rule)

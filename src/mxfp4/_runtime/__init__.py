@@ -1,1 +1,1 @@
-"""The only code that knows compilers, the kernel cache and the drivers."""
+"""Compilers, the kernel cache and the drivers; programs, and the launcher that runs them."""

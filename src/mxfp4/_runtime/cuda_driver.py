@@ -4,11 +4,12 @@ import contextlib
 import ctypes
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 from mxfp4._core.errors import BuildError
+from mxfp4._runtime.program import Launch
 
 # From cuda.h.
 _FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
@@ -75,20 +76,6 @@ class Function:
         self.pointer = c_void_p.from_param(handle.value)  # the form that ctypes passes fastest
 
 
-class Launch(NamedTuple):
-    """A kernel that takes one struct.
-
-    It may start before its predecessor in the stream has finished, and must wait for it with
-    `griddepcontrol.wait`.
-    """
-
-    function: Function
-    grid: tuple[int, int, int]
-    threads: int
-    shared_bytes: int = 0
-    cluster_blocks: int = 1
-
-
 @functools.cache
 def _attributes(cluster_blocks: int) -> ctypes.Array[ctypes.c_char]:
     packed = _LAUNCH_ATTRIBUTE.pack(_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
@@ -104,8 +91,13 @@ def _config(launch: Launch, stream: int) -> bytes:
     return _LAUNCH_CONFIG.pack(*shape, stream, ctypes.addressof(attributes), count)
 
 
-def launcher(*launches: Launch) -> Callable[[bytes, int], None]:
-    """A function of (argument, stream) that makes the launches in turn. Any thread may call it."""
+def launcher(launches: Iterable[tuple[Function, Launch]]) -> Callable[[bytes, int], None]:
+    """A function of (argument, stream) that makes the launches in turn. Any thread may call it.
+
+    Each kernel takes one struct. It may start before its predecessor in the stream has finished,
+    and must wait for it with `griddepcontrol.wait`.
+    """
+    loaded = list(launches)
     launch_kernel = _driver().cuLaunchKernelEx
     by_stream: dict[int, list[tuple[bytes, Any, Function]]] = {}
 
@@ -113,8 +105,7 @@ def launcher(*launches: Launch) -> Callable[[bytes, int], None]:
         configured = by_stream.get(stream)
         if configured is None:
             configured = by_stream[stream] = [
-                (_config(launch, stream), launch.function.pointer, launch.function)
-                for launch in launches
+                (_config(launch, stream), function.pointer, function) for function, launch in loaded
             ]
         arguments = byref(c_char_p(argument))
         for config, pointer, function in configured:

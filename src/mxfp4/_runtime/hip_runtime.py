@@ -3,11 +3,11 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
-from typing import NamedTuple
 
 from mxfp4._core.errors import BuildError
+from mxfp4._runtime.program import Launch
 from mxfp4._runtime.torch_libraries import library_torch_calls
 
 # HIP counts a launch's threads in 32 bits.
@@ -60,20 +60,16 @@ class Function:
             _check(status, action, BuildError)
 
 
-class Launch(NamedTuple):
-    """A kernel that takes one struct, on a grid of one dimension."""
-
-    function: Function
-    workgroups: int
-    threads: int
-
-
-def launcher(device_index: int, *launches: Launch) -> Callable[[bytes, int], None]:
+def launcher(
+    device_index: int, launches: Iterable[tuple[Function, Launch]]
+) -> Callable[[bytes, int], None]:
     """A function of (argument, queue) that makes the launches in turn. Any thread may call it.
 
+    Each kernel takes one struct, on a grid of one dimension.
     `queue` is torch's raw handle, with 0 for the default one.
     """
     launch_kernel = _hip().hipModuleLaunchKernel
+    shapes = [(function, launch.grid[0], launch.threads) for function, launch in launches]
 
     def launch_all(argument: bytes, queue: int) -> None:
         # Handle 0 belongs to whichever device is current.
@@ -81,7 +77,7 @@ def launcher(device_index: int, *launches: Launch) -> Callable[[bytes, int], Non
             with _made_current(device_index):
                 return launch_all(argument, queue)
         arguments, handle = byref(c_char_p(argument)), c_void_p(queue)
-        for function, workgroups, threads in launches:
+        for function, workgroups, threads in shapes:
             if status := launch_kernel(
                 function.handle, workgroups, 1, 1, threads, 1, 1, 0, handle, arguments, None
             ):

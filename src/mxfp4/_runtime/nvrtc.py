@@ -8,17 +8,13 @@ from pathlib import Path
 
 import torch
 
-from mxfp4._core.errors import BuildError
+from mxfp4._core.errors import BuildError, RejectedBuildError
 from mxfp4._runtime.cache import get_or_build
 
 # Where pip puts each major version, below site-packages.
 _WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
 _OLDEST_VERSION = (12, 4)  # the first with __maxnreg__
 _SERIALIZED = "wgmma.mma_async instructions are serialized"
-
-
-class SerializedError(BuildError):
-    """ptxas gave up on a kernel's pipeline. Such code is slow, and has been seen to be wrong."""
 
 
 def _library_paths() -> Iterator[Path]:
@@ -100,10 +96,13 @@ def compile_with_log(
 def compile_cubin(files: Mapping[str, str], main: str, options: Sequence[str]) -> bytes:
     cubin, log = compile_with_log(files, main, options)
     if _SERIALIZED in log:
-        raise SerializedError(f"NVRTC {version()} serialised wgmma in {main}:\n{log}")
+        # ptxas gave up on the pipeline. Such code is slow, and has been seen to be wrong.
+        raise RejectedBuildError(f"NVRTC {version()} serialised wgmma in {main}:\n{log}")
     return cubin
 
 
 def compile_cached(files: Mapping[str, str], main: str, options: Sequence[str]) -> bytes:
     inputs = ["nvrtc", version(), main, *options, *files, *files.values()]
-    return get_or_build(inputs, lambda: compile_cubin(files, main, options))
+    return get_or_build(
+        inputs, lambda: compile_cubin(files, main, options), " ".join([main, *options])
+    )

@@ -37,3 +37,14 @@ def allocator(
     if device.type == "cpu" or torch.cuda.device_count() == 1:
         return direct
     return lambda: direct() if torch.cuda.current_device() == device.index else public()
+
+
+def tensor_guard(*tensors: Tensor) -> Callable[..., bool]:
+    """torch.compile's test that tensors are like these. It keeps no reference to them."""
+    guard = getattr(torch._C._dynamo.guards, "TensorGuards", None)
+    if guard is None:
+        return lambda *others: False
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards = guard(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
+    check: Callable[..., bool] = guards.check
+    return check

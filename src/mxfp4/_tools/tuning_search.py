@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Backend, Multiply, Problem
+from mxfp4._backends.base import Backend, Multiply
+from mxfp4._backends.gemm import Epilogue, Gemm
 from mxfp4._backends.reference import Reference
 from mxfp4._backends.tuning.dispatch import kind_of
 from mxfp4._backends.tuning.file import Record
@@ -37,35 +38,35 @@ class Outcome:
     fault: str | None = None  # why it has no time
 
 
-def candidates(problem: Problem, backends: list[Backend], most: int) -> list[Candidate]:
+def candidates(gemm: Gemm, backends: list[Backend], most: int) -> list[Candidate]:
     """Each back end's most promising plans. The first is what an untuned call takes."""
     return [
         Candidate(backend, plan)
         for backend in backends
-        for plan in itertools.islice(backend.plans(problem), most)
+        for plan in itertools.islice(backend.plans(gemm), most)
     ]
 
 
-def _build(problem: Problem, candidate: Candidate) -> Multiply | BuildError:
+def _build(gemm: Gemm, candidate: Candidate) -> Multiply | BuildError:
     try:
-        return candidate.backend.prepare_plan(problem, candidate.plan)
+        return candidate.backend.prepare_plan(gemm, candidate.plan)
     except BuildError as error:
         return error
 
 
 class _Trial:
-    """Random operands for a problem, and the reference's answer."""
+    """Random operands for a product, and the reference's answer."""
 
-    def __init__(self, problem: Problem) -> None:
-        m, n, k, device = problem.m, problem.n, problem.k, problem.device
+    def __init__(self, gemm: Gemm) -> None:
+        m, n, k, device = gemm.m, gemm.n, gemm.k, gemm.device
         generator = torch.Generator(device).manual_seed(0)
         x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
-        self.x, weight = x.to(problem.out_dtype), quantize(w)
+        self.x, weight = x.to(gemm.epilogue.out_dtype), quantize(w)
         copies = clocks.copies_needed(weight.nbytes) if x.is_cuda else 1
         self.weights: list[PackedWeight] = [pack(weight) for _ in range(copies)]
         self.out: Tensor = self.x.new_empty((m, n))
         self.expected = x.new_empty((m, n))
-        reference = Reference().prepare(replace(problem, out_dtype=self.expected.dtype))
+        reference = Reference().prepare(replace(gemm, epilogue=Epilogue(self.expected.dtype)))
         reference(self.x, self.weights[0], None, self.expected)
 
     def run(self, candidate: Candidate, multiply: Multiply) -> Outcome:
@@ -78,11 +79,11 @@ class _Trial:
         return Outcome(candidate, clocks.graph(calls) if self.x.is_cuda else clocks.wall(calls[0]))
 
 
-def measure(problem: Problem, entrants: list[Candidate]) -> Iterator[Outcome]:
+def measure(gemm: Gemm, entrants: list[Candidate]) -> Iterator[Outcome]:
     # All are built before any is timed, so that no compiler disturbs a clock.
     with ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1)) as pool:
-        built = list(pool.map(partial(_build, problem), entrants))
-    trial = _Trial(problem)
+        built = list(pool.map(partial(_build, gemm), entrants))
+    trial = _Trial(gemm)
     for candidate, multiply in zip(entrants, built, strict=True):
         if isinstance(multiply, BuildError):
             yield Outcome(candidate, fault=f"could not be built: {multiply}")
@@ -90,9 +91,9 @@ def measure(problem: Problem, entrants: list[Candidate]) -> Iterator[Outcome]:
             yield trial.run(candidate, multiply)
 
 
-def winners(problem: Problem, outcomes: Iterable[Outcome]) -> list[Record]:
+def winners(gemm: Gemm, outcomes: Iterable[Outcome]) -> list[Record]:
     """The best plan of each back end that has a right one, fastest first."""
-    product = problem.m, problem.n, problem.k, *kind_of(problem)
+    product = gemm.m, gemm.n, gemm.k, *kind_of(gemm)
     records = [
         Record(*product, o.candidate.backend.name, asdict(o.candidate.plan), o.microseconds)
         for o in outcomes

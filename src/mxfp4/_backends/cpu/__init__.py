@@ -5,8 +5,9 @@ import os
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Backend, Multiply, Problem
+from mxfp4._backends.base import Backend, Multiply
 from mxfp4._backends.cpu import build, launch
+from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Rule
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.tensor import MXFP4Tensor
@@ -22,8 +23,8 @@ class Cpu(Backend):
             return "it needs tensors on the CPU"
         return None if os.name == "posix" else "it needs Linux or macOS"
 
-    def prepare(self, problem: Problem) -> Multiply:
-        return launch.prepare(problem, build.load(build.chosen_kernel()))
+    def prepare(self, gemm: Gemm) -> Multiply:
+        return launch.prepare(gemm, build.load(build.chosen_kernel()))
 
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         return launch.quantize(x, rule, build.load(build.chosen_kernel()))
@@ -31,5 +32,5 @@ class Cpu(Backend):
     def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         return launch.quantize(x, rule, build.load(build.chosen_kernel()), rotate=True)
 
-    def rotates(self, problem: Problem) -> bool:
+    def rotates(self, gemm: Gemm) -> bool:
         return True

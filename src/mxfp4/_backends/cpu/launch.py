@@ -8,18 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Multiply, Problem
+from mxfp4._backends.base import Multiply
 from mxfp4._backends.cpu.threads import TEAM, team
+from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
-from mxfp4._core.layouts import PLAIN, SHUFFLED
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 # The enumerators and structs of operands.h.
-_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, None: 3}
+_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, FP4: 3, None: 3}
 _ACTIVATIONS, _WEIGHT, _OUTPUT = "QQqqqqqq", "QQqq", "QqQq"
 _MULTIPLY_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}{_WEIGHT}{_OUTPUT}q")
 _QUANTIZE_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}QQ")
-_IS_SHUFFLED = {PLAIN: False, SHUFFLED: True}
 
 
 def _rows(tensor: Tensor) -> tuple[Tensor, int]:
@@ -32,13 +31,13 @@ def _rows(tensor: Tensor) -> tuple[Tensor, int]:
     return tensor, tensor.shape[-1] * tensor.itemsize
 
 
-def prepare(problem: Problem, library: ctypes.CDLL) -> Multiply:
+def prepare(gemm: Gemm, library: ctypes.CDLL) -> Multiply:
     call, pack = library.mxfp4_multiply, _MULTIPLY_OPERANDS.pack
-    m, n, k, w4a4 = problem.m, problem.n, problem.k, problem.w4a4
-    x_form = m, k // BLOCK, _TYPES[problem.x_dtype], RULE_CARRIES[problem.rule or "floor"]
-    shuffled, prequantized = _IS_SHUFFLED[problem.layout], problem.x_dtype is None
-    rotate = problem.rotate_x
-    out_type, bias_type = _TYPES[problem.out_dtype], _TYPES[problem.bias_dtype]
+    m, n, k, w4a4 = gemm.m, gemm.n, gemm.k, gemm.x.format == "mxfp4"
+    x_form = m, k // BLOCK, _TYPES[gemm.x.dtype], RULE_CARRIES[gemm.x.rule or "floor"]
+    shuffled, prequantized = gemm.weight.is_shuffled, not gemm.x.is_float
+    rotate = gemm.x.rotation is not None
+    out_type, bias_type = _TYPES[gemm.epilogue.out_dtype], _TYPES[gemm.epilogue.bias_dtype]
 
     # Copies stay in locals until the call returns.
     def multiply(

@@ -1,19 +1,26 @@
 """The back end for AMD's MI355X. Its kernels have run only in an emulator."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Multiply, OnlyPlan, Problem
-from mxfp4._backends.first_use import UnprovenBackend
-from mxfp4._backends.gfx950 import launch, planner
-from mxfp4._backends.gfx950.plans import FusedPlan, Plan, quantize_step
-from mxfp4._core.format import FLOAT_DTYPES, Rule
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.gfx950 import build, planner, plans
+from mxfp4._backends.gfx950.chip import COMPUTE_UNITS, STEP
+from mxfp4._backends.gfx950.plans import FusedPlan, Plan
+from mxfp4._backends.gpu import GpuBackend
+from mxfp4._core.format import Rule
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._runtime import hip_clang
+from mxfp4._runtime import hip_clang, hip_runtime
+from mxfp4._runtime.launcher import Start
+from mxfp4._runtime.program import Launch, Program
+
+# Offsets within a tile have 31 bits, and a tile has up to 64 rows.
+_LARGEST_ROW_BYTES = 1 << 24
+_LARGEST_K = _LARGEST_ROW_BYTES // torch.float32.itemsize
 
 # Ragged in every dimension, and long enough to go round each kernel's loop.
 _TRIAL_SHAPE = 37, 70, 1376
@@ -31,13 +38,22 @@ class Gpu(NamedTuple):
     compute_units: int  # fewer than the chip's, if it is partitioned
 
 
-class Gfx950(UnprovenBackend):
-    """Unquantised activations, and sizes past the kernels' limits, go to the stand-in."""
+def _within_limits(k: int, program: Program) -> bool:
+    most_threads = max(launch.grid[0] * launch.threads for launch in program.launches)
+    return k <= _LARGEST_K and most_threads <= hip_runtime.MOST_LAUNCH_THREADS
+
+
+class Gfx950(GpuBackend[int]):
+    """Unquantised activations, and sizes past the kernels' limits, go to the stand-in.
+
+    Its chip is a number of compute units.
+    """
 
     name = "gfx950"
     layout = SHUFFLED
     status = "verified by emulation, never run or timed on AMD hardware"
-    targets = ("gfx950",)
+    targets: ClassVar = {"gfx950": COMPUTE_UNITS}
+    most_row_bytes = _LARGEST_ROW_BYTES
 
     def gpu(self, device: torch.device) -> Gpu | None:
         if device.type != "cuda" or not torch.version.hip:
@@ -59,39 +75,42 @@ class Gfx950(UnprovenBackend):
             return f"it needs a gfx950 GPU (MI350X or MI355X), not {gpu.architecture}"
         return None
 
-    def plans(self, problem: Problem) -> Iterator[Plan | OnlyPlan]:
-        """`OnlyPlan` is the stand-in's work."""
-        plans = launch.launchable_plans(problem, self._accepted_gpu(problem.device).compute_units)
-        yield next(plans, OnlyPlan())
-        yield from plans
+    def gpu_index(self, device: torch.device) -> int:
+        return self._accepted_gpu(device).number
 
-    def prepare_unchecked(self, problem: Problem, plan: Any) -> Multiply:
-        if isinstance(plan, OnlyPlan):
-            return self.stand_in.prepare(problem)
-        return launch.prepare(problem, plan, self._accepted_gpu(problem.device).number)
+    def chip(self, device: torch.device) -> int:
+        return self._accepted_gpu(device).compute_units
+
+    def ranked(self, gemm: Gemm, chip: int) -> Iterator[Plan]:
+        if gemm.x.format == "mxfp4":
+            for plan in planner.ranked(gemm, chip):
+                if _within_limits(gemm.k, plan.program(gemm)):
+                    yield plan
+
+    def program(self, gemm: Gemm, plan: Plan, chip: int) -> Program:
+        return plan.program(gemm)
+
+    def quantize_program(
+        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: int
+    ) -> Program:
+        return plans.quantize_program(dtype, rows, k, rule)
+
+    def load(self, launches: Iterable[Launch], gpu: int) -> Start:
+        return hip_runtime.launcher(gpu, [(build.function(s.kernel, gpu), s) for s in launches])
 
     def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
-        if not launch.can_quantize(x):
+        # Blocks are independent, so dense rows can be cut anew to fill every workgroup.
+        rows = x.view(-1, STEP) if x.is_contiguous() and x.numel() % STEP == 0 else x
+        k = rows.shape[-1]
+        if not _within_limits(k, plans.quantize_program(x.dtype, x.numel() // k, k, rule)):
             return self.stand_in.quantize(x, rule)
-        return launch.quantize(x, rule, self._accepted_gpu(x.device).number)
+        result, leading = super().quantize_unchecked(rows, rule), x.shape[:-1]
+        return MXFP4Tensor(result.codes.view(*leading, -1), result.scales.view(*leading, -1))
 
-    def trials(self, device: torch.device) -> Iterator[tuple[str, Problem, Multiply]]:
+    def trials(self, device: torch.device, chip: int) -> Iterator[tuple[str, Gemm, Any]]:
         for name, (plan, out_dtype) in _TRIALS.items():
-            problem = Problem(*_TRIAL_SHAPE, device, SHUFFLED, out_dtype=out_dtype)
-            yield name, problem, launch.prepare(problem, plan, self._accepted_gpu(device).number)
+            yield name, Gemm.dense(*_TRIAL_SHAPE, device, out_dtype=out_dtype), plan
 
     def environment(self, device: torch.device) -> str:
         name, compiler = self._accepted_gpu(device).name, hip_clang.toolchain().version
         return f"{name}; HIP {torch.version.hip}; {compiler}"
-
-    def compile(
-        self, target: str, shapes: list[tuple[int, int, int]]
-    ) -> Iterator[tuple[str, bytes]]:
-        steps = [quantize_step(dtype, 1, 1, shuffled=False) for dtype in FLOAT_DTYPES]
-        steps.append(quantize_step(None, 1, 1, shuffled=True))
-        for shape in shapes:
-            problem = Problem(*shape, torch.device("cuda"), SHUFFLED)
-            if plan := next(launch.launchable_plans(problem), None):
-                steps += plan.steps(problem)
-        for kernel in dict.fromkeys(step.kernel for step in steps):
-            yield kernel.file_name, kernel.code_object()

@@ -1,17 +1,19 @@
 """The kernels' one argument: `Operands` in kernels/operands.hpp."""
 
-import struct
+from mxfp4._runtime.program import Arguments
 
-_OPERANDS = struct.Struct("=QQIIII QQ QQ QQQ")
+Value = int | str
 
 
-def pack_operands(
-    x: tuple[int, int, int, int, int, int],
-    quantized_x: tuple[int, int],
-    weight: tuple[int, int] = (0, 0),
-    out: int = 0,
-    bias: int = 0,
-    partial_sums: int = 0,
-) -> bytes:
-    """`x` is (values, scales, row bytes, tokens, blocks, rule carry). Pairs are (codes, scales)."""
-    return _OPERANDS.pack(*x, *quantized_x, *weight, out, bias, partial_sums)
+def operands(
+    x: tuple[Value, Value, Value, int, int, int],
+    quantized_x: tuple[Value, Value] = (0, 0),
+    weight: tuple[Value, Value] = (0, 0),
+    output: tuple[Value, Value] = (0, 0),
+    partial_sums: Value = 0,
+) -> Arguments:
+    """`x` is (values, scales, row bytes, tokens, blocks, rule carry), and `output` (values, bias).
+
+    The other pairs are (codes, scales).
+    """
+    return Arguments((*x, *quantized_x, *weight, *output, partial_sums), "=QQIIII QQ QQ QQ Q")

@@ -12,7 +12,8 @@ from dataclasses import replace
 
 import torch
 
-from mxfp4._backends.base import Problem, batch_bucket
+from mxfp4._backends.base import batch_bucket
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gfx950 import chip
 from mxfp4._backends.gfx950.chip import LANES, PANEL, PIECE, STEP, STEP_BYTES, STRIP
 from mxfp4._backends.gfx950.plans import FusedPlan, Plan, TiledPlan
@@ -137,7 +138,7 @@ def _ranked(m: int, n: int, k: int, x_bytes: float, units: int) -> tuple[Plan, .
     )
 
 
-def ranked(problem: Problem, compute_units: int) -> tuple[Plan, ...]:
+def ranked(gemm: Gemm, compute_units: int) -> tuple[Plan, ...]:
     """Batches in one bucket share their plans, and so their kernels."""
-    x_bytes = problem.x_dtype.itemsize if problem.x_dtype else STEP_BYTES / STEP
-    return _ranked(batch_bucket(problem.m), problem.n, problem.k, x_bytes, compute_units)
+    x_bytes = gemm.x.dtype.itemsize if gemm.x.is_float else STEP_BYTES / STEP
+    return _ranked(batch_bucket(gemm.m), gemm.n, gemm.k, x_bytes, compute_units)

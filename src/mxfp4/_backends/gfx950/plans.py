@@ -2,47 +2,73 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import NamedTuple
 
 import torch
 
-from mxfp4._backends.base import Problem
-from mxfp4._backends.gfx950.build import Kernel
+from mxfp4._backends.gemm import FP4, Gemm
+from mxfp4._backends.gfx950.build import HipKernel
 from mxfp4._backends.gfx950.chip import LANES, PANEL, PIECE, STEP
-from mxfp4._backends.shared import input_type, output_macros
+from mxfp4._backends.gfx950.operands import Value, operands
+from mxfp4._backends.gpu import TYPE_NAMES, epilogue_macros
+from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
 from mxfp4._core.integers import ceil_div
 from mxfp4._core.layouts import SHUFFLED
+from mxfp4._runtime.program import Arguments, Launch, Program
 
 _QUANTIZE_THREADS = 256
 _QUAD = 4
 _QUAD_BYTES = 16
 
 
-class Step(NamedTuple):
-    """One launch."""
-
-    kernel: Kernel
-    workgroups: int
-    threads: int
+# Scratch buffers.
+_QUANTIZED_X = "quantized_codes", "quantized_scales"
+_SHUFFLED_WEIGHT = "shuffled_codes", "shuffled_scales"
 
 
-class Scratch(NamedTuple):
-    """The memory between a plan's two launches."""
-
-    nbytes: int = 0
-    scales_offset: int = 0  # if it holds quantised activations
+def _output_macros(gemm: Gemm) -> dict[str, int | str]:
+    return epilogue_macros(gemm) | {"shape_n": gemm.n}
 
 
-def _output_macros(problem: Problem) -> dict[str, int | str]:
-    return output_macros(problem) | {"shape_n": problem.n}
+def _launch(kernel: HipKernel, arguments: Arguments, workgroups: int, threads: int) -> Launch:
+    return Launch(kernel, arguments, (workgroups, 1, 1), threads)
 
 
-def quantize_step(dtype: torch.dtype | None, rows: int, k: int, shuffled: bool) -> Step:
-    """quantize.hip. A `dtype` of None stands for plain MXFP4."""
-    kernel = Kernel.of(
-        "quantize", input=input_type(dtype), shuffled=int(shuffled), threads=_QUANTIZE_THREADS
+def _quantize(
+    dtype: torch.dtype, rows: int, k: int, shuffled: bool, arguments: Arguments
+) -> Launch:
+    """quantize.hip, which only rearranges what is MXFP4 already."""
+    kernel = HipKernel.of(
+        "quantize", input=TYPE_NAMES[dtype], shuffled=shuffled, threads=_QUANTIZE_THREADS
     )
-    return Step(kernel, ceil_div(rows, PANEL) * ceil_div(k, STEP), _QUANTIZE_THREADS)
+    return _launch(kernel, arguments, ceil_div(rows, PANEL) * ceil_div(k, STEP), _QUANTIZE_THREADS)
+
+
+def quantize_program(dtype: torch.dtype, rows: int, k: int, rule: Rule) -> Program:
+    x = "x", 0, "row_bytes", rows, k // BLOCK, RULE_CARRIES[rule]
+    return Program((_quantize(dtype, rows, k, False, operands(x, ("codes", "scales"))),), {})
+
+
+def _shuffled_buffers(names: tuple[str, str], rows: int, k: int) -> dict[str, int]:
+    return dict(zip(names, map(math.prod, SHUFFLED.shapes(rows, k)), strict=True))
+
+
+def _shuffle(gemm: Gemm) -> Program:
+    """Brings a plain weight into the shuffled layout, anew for each call."""
+    if gemm.weight.is_shuffled:
+        return Program((), {})
+    n, k = gemm.n, gemm.k
+    arguments = operands(("codes", "scales", k // 2, n, k // BLOCK, 0), _SHUFFLED_WEIGHT)
+    launch = _quantize(FP4, n, k, True, arguments)
+    return Program((launch,), _shuffled_buffers(_SHUFFLED_WEIGHT, n, k))
+
+
+def _operands(
+    gemm: Gemm, quantized_x: tuple[Value, Value] = (0, 0), partial_sums: Value = 0
+) -> Arguments:
+    carry = RULE_CARRIES[gemm.x.rule] if gemm.x.rule else 0
+    x = "x", "x_scales", "row_bytes", gemm.m, gemm.k // BLOCK, carry
+    weight = ("codes", "scales") if gemm.weight.is_shuffled else _SHUFFLED_WEIGHT
+    return operands(x, quantized_x, weight, ("out", "bias"), partial_sums)
 
 
 @dataclass(frozen=True)
@@ -76,20 +102,19 @@ class FusedPlan:
     def workgroups(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features) * self.splits
 
-    def scratch(self, problem: Problem) -> Scratch:
-        quads = problem.m * ceil_div(problem.n, _QUAD)
-        return Scratch(self.splits * quads * _QUAD_BYTES if self.splits > 1 else 0)
-
-    def steps(self, problem: Problem) -> tuple[Step, ...]:
-        m, n, output = problem.m, problem.n, _output_macros(problem)
-        x_type = input_type(problem.x_dtype)
-        kernel = Kernel.of("gemm_fused", input=x_type, shape_k=problem.k, **output, **asdict(self))
-        gemm = Step(kernel, self.workgroups(m, n), self.waves * LANES)
+    def program(self, gemm: Gemm) -> Program:
+        m, n, output = gemm.m, gemm.n, _output_macros(gemm)
+        x_type, quads = TYPE_NAMES[gemm.x.dtype], m * ceil_div(n, _QUAD)
+        arguments = _operands(gemm, partial_sums="partial_sums" if self.splits > 1 else 0)
+        kernel = HipKernel.of("gemm_fused", input=x_type, shape_k=gemm.k, **output, **asdict(self))
+        multiply = _launch(kernel, arguments, self.workgroups(m, n), self.waves * LANES)
         if self.splits == 1:
-            return (gemm,)
+            return _shuffle(gemm).then(Program((multiply,), {}))
         # There is little to add, so workgroups of one wave spread it over the most compute units.
-        kernel = Kernel.of("sum_splits", splits=self.splits, threads=LANES, **output)
-        return gemm, Step(kernel, ceil_div(m * ceil_div(n, _QUAD), LANES), LANES)
+        kernel = HipKernel.of("sum_splits", splits=self.splits, threads=LANES, **output)
+        add = _launch(kernel, arguments, ceil_div(quads, LANES), LANES)
+        scratch = {"partial_sums": self.splits * quads * _QUAD_BYTES}
+        return _shuffle(gemm).then(Program((multiply, add), scratch))
 
 
 @dataclass(frozen=True)
@@ -113,15 +138,15 @@ class TiledPlan:
     def workgroups(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features)
 
-    def scratch(self, problem: Problem) -> Scratch:
-        codes, scales = map(math.prod, SHUFFLED.shapes(problem.m, problem.k))
-        return Scratch(codes + scales, scales_offset=codes)
-
-    def steps(self, problem: Problem) -> tuple[Step, ...]:
-        m, n, k = problem.m, problem.n, problem.k
-        kernel = Kernel.of("gemm_tiled", shape_k=k, **_output_macros(problem), **asdict(self))
-        gemm = Step(kernel, self.workgroups(m, n), self.token_waves * self.feature_waves * LANES)
-        return quantize_step(problem.x_dtype, m, k, shuffled=True), gemm
+    def program(self, gemm: Gemm) -> Program:
+        m, n, k, arguments = gemm.m, gemm.n, gemm.k, _operands(gemm, _QUANTIZED_X)
+        kernel = HipKernel.of("gemm_tiled", shape_k=k, **_output_macros(gemm), **asdict(self))
+        threads = self.token_waves * self.feature_waves * LANES
+        launches = (
+            _quantize(gemm.x.dtype, m, k, True, arguments),
+            _launch(kernel, arguments, self.workgroups(m, n), threads),
+        )
+        return _shuffle(gemm).then(Program(launches, _shuffled_buffers(_QUANTIZED_X, m, k)))
 
 
 Plan = FusedPlan | TiledPlan

@@ -1,42 +1,44 @@
 """The back end for NVIDIA's H100 and H200."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
-from mxfp4._backends.base import Backend, Multiply, Problem
-from mxfp4._backends.hopper import launch, planner
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.gpu import GpuBackend
+from mxfp4._backends.hopper import build, conversions, planner
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.plans import Plan
-from mxfp4._core.format import FLOAT_DTYPES, Rule
+from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, Plan, SplitKPlan
+from mxfp4._core.format import Rule
 from mxfp4._core.layouts import SHUFFLED
-from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._runtime.nvrtc import SerializedError
-
-T = TypeVar("T")
+from mxfp4._runtime import cuda_driver, nvrtc
+from mxfp4._runtime.launcher import Start
+from mxfp4._runtime.program import Launch, Program
 
 _CAPABILITY = (9, 0)
+# The releases of NVRTC whose builds have passed the tests on real hardware.
+_PROVEN_COMPILERS = ("13.0",)
+
+# Each main loop and each staging kernel. ptxas once miscompiled the largest tile on a short K.
+_TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
+    "the fused kernel": (SplitKPlan(1, 16, 64, True, 2, 3, 3, 3, 128), (13, 100, 1824)),
+    "the split-K kernel": (SplitKPlan(1, 32, 64, False, 1, 1, 2, 2, 128), (70, 77, 1696)),
+    "the 16-bit split-K kernel": (SplitKPlan(2, 32, 64, False, 2, 1, 4, 2, 128), (70, 77, 1696)),
+    "the persistent kernel": (PersistentPlan(1, 256, 128, 4, 2), (300, 296, 1536)),
+    "the persistent kernel with no loop": (PersistentPlan(1, 256, 128, 2), (300, 296, 64)),
+    "the 16-bit persistent kernel": (PersistentPlan(2, 256, 128, 2), (270, 165, 608)),
+    "the exact kernel": (ExactPlan(32, 2, 4), (45, 70, 1184)),
+}
 
 
-def _first_sound(problem: Problem, plans: Iterator[Plan], build: Callable[[Problem, Plan], T]) -> T:
-    """Builds plans until ptxas leaves one's `wgmma` alone. The last plan has none."""
-    while True:
-        with contextlib.suppress(SerializedError):
-            return build(problem, next(plans))
+class Hopper(GpuBackend[int]):
+    """Its chip is a number of SMs."""
 
-
-def _cubins(problem: Problem, plan: Plan) -> dict[str, bytes]:
-    return {step.kernel.file_name: step.kernel.cubin() for step in plan.steps(problem)}
-
-
-class Hopper(Backend):
     name = "hopper"
     layout = SHUFFLED
     status = "run and timed on an H100"
-    targets = ("sm_90", "sm_90a")
+    targets: ClassVar = {"sm_90": H100_SMS, "sm_90a": H100_SMS}
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -46,33 +48,44 @@ class Hopper(Backend):
             return f"it needs compute capability 9.0 (H100 or H200), not {major}.{minor}"
         return None
 
-    def plans(self, problem: Problem) -> Iterator[Plan]:
-        sms = torch.cuda.get_device_properties(problem.device).multi_processor_count
-        return planner.ranked(problem, sms)
+    def is_proven(self, chip: int) -> bool:
+        return nvrtc.version() in _PROVEN_COMPILERS
+
+    def chip(self, device: torch.device) -> int:
+        return torch.cuda.get_device_properties(device).multi_processor_count
+
+    def ranked(self, gemm: Gemm, chip: int) -> Iterator[Plan]:
+        return planner.ranked(gemm, chip)
+
+    def program(self, gemm: Gemm, plan: Plan, chip: int) -> Program:
+        return conversions.shuffle_program(gemm).then(plan.program(gemm))
+
+    def quantize_program(
+        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: int
+    ) -> Program:
+        return conversions.quantize_program(dtype, rows, k, rule)
+
+    def load(self, launches: Iterable[Launch], gpu: int) -> Start:
+        return cuda_driver.launcher(
+            (build.function(launch.kernel, gpu, launch.shared_bytes > 0), launch)
+            for launch in launches
+        )
+
+    def planning_bucket(self, m: int) -> int:
+        return planner.planning_bucket(m)
 
     def tuning_bucket(self, m: int) -> int:
         return planner.tuning_bucket(m)
 
-    def prepare_plan(self, problem: Problem, plan: Any) -> Multiply:
-        return launch.prepare(problem, plan)
-
-    def prepare(self, problem: Problem) -> Multiply:
-        return _first_sound(problem, self.plans(problem), launch.prepare)
-
-    def rotates(self, problem: Problem) -> bool:
+    def rotates(self, gemm: Gemm) -> bool:
         # Unquantised and rotated, any other type becomes float32, which no tile holds.
-        return problem.w4a4 or problem.x_dtype == torch.bfloat16
+        return gemm.x.format != "unquantized" or gemm.x.dtype == torch.bfloat16
 
-    def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
-        return launch.quantize(x, rule)
+    def trials(self, device: torch.device, chip: int) -> Iterator[tuple[str, Gemm, Any]]:
+        for name, (plan, shape) in _TRIALS.items():
+            is_16_bit = getattr(plan, "value_bytes", 1) == 2
+            gemm = Gemm.dense(*shape, device, activations="unquantized" if is_16_bit else "mxfp4")
+            yield name, gemm, plan
 
-    def compile(
-        self, target: str, shapes: list[tuple[int, int, int]]
-    ) -> Iterator[tuple[str, bytes]]:
-        kernels = launch.SHUFFLE, *map(launch.quantize_kernel, FLOAT_DTYPES)
-        files = {kernel.file_name: kernel.cubin() for kernel in kernels}
-        for shape in shapes:
-            for rule in ("even", None):
-                problem = Problem(*shape, torch.device("cuda"), SHUFFLED, rule=rule)
-                files |= _first_sound(problem, planner.ranked(problem, H100_SMS), _cubins)
-        yield from files.items()
+    def environment(self, device: torch.device) -> str:
+        return f"{torch.cuda.get_device_name(device)}; NVRTC {nvrtc.version()}"

@@ -3,22 +3,22 @@
 import math
 from typing import NamedTuple
 
+from mxfp4._backends.hopper.launches import WARP
 from mxfp4._backends.hopper.plans import (
     MOST_WARPGROUPS,
     WARPGROUP_THREADS,
     PersistentPlan,
-    SlicedPlan,
+    SplitKPlan,
 )
-from mxfp4._backends.hopper.staging import CHUNK
-from mxfp4._backends.hopper.steps import WARP
+from mxfp4._backends.hopper.staging import K_BLOCK
 from mxfp4._core.integers import ceil_div
 
 H100_SMS = 132
-# How many clusters of each size an H100 runs at once, with a block an SM. A cluster must fit within
+# How many clusters of each size an H100 runs at once, with a CTA an SM. A cluster must fit within
 # one GPC, so large ones leave SMs unused.
 H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
 
-_CHUNK_FEATURE_BYTES = 68
+_K_BLOCK_FEATURE_BYTES = 68
 
 
 class Costs(NamedTuple):
@@ -27,41 +27,41 @@ class Costs(NamedTuple):
     fused_launch: float
     staged_launches: float
     stage_value: float
-    row_staging: float  # beyond that, for shared factors
+    row_staging: float  # beyond that, for per-token scales
     late_start: float  # when the next kernel finds no room beside this one
-    ring_warp: float  # for each warp of a block whose ring of tiles is refilled
-    weight_depth: float  # for each chunk in flight on an SM: the first tiles queue behind them
-    # For each chunk of a slice:
-    slice_scales: float  # they are all read before the first product
-    crowded: float  # when a block has the most warps that it may
+    ring_warp: float  # for each warp of a CTA whose ring of tiles is refilled
+    weight_depth: float  # for each k-block in flight on an SM: the first tiles queue behind them
+    # For each k-block of a split:
+    split_scales: float  # they are all read before the first product
+    crowded: float  # when a CTA has the most warps that it may
     # For reading the weights:
     hbm_byte: float
-    in_flight: float  # chunks of a strip, over the whole GPU, that give half of HBM's speed
-    tail: float  # the share of a wave by which its last blocks lag
-    # For each wave of gemm_sliced's blocks:
+    in_flight: float  # k-blocks of a warp tile, over the whole GPU, that give half of HBM's speed
+    tail: float  # the share of a wave by which its last CTAs lag
+    # For each wave of gemm_split_k's CTAs:
     wave: float
     cluster: float
     warp: float
     cluster_sum: float  # for each value of a tile
     partial_sum: float
     quantize_value: float
-    # For each of its chunks:
+    # For each of its k-blocks:
     latency: float
     latency_token: float
     warpgroup: float
     warpgroup_token: float
-    memory_latency: float  # shared by the chunks in flight
+    memory_latency: float  # shared by the k-blocks in flight
     copied_byte: float
-    shared_factors: float  # a ratio
+    per_token_scales: float  # a ratio
     # For gemm_persistent:
     persistent_launches: float
     persistent_cluster: float
     persistent_hbm_byte: float
     tile_value: float
-    persistent_chunk: float
-    persistent_token: float  # for each chunk
+    persistent_k_block: float
+    persistent_token: float  # for each k-block
     split: float
-    split_value: float  # for each sum that a block sends
+    split_value: float  # for each sum that a CTA sends
 
 
 # By the bytes of a value in a tile.
@@ -74,7 +74,7 @@ COSTS = {
         late_start=0.188,
         ring_warp=0.0429,
         weight_depth=0.00495,
-        slice_scales=0.00522,
+        split_scales=0.00522,
         crowded=0.0492,
         hbm_byte=2.15e-07,
         in_flight=185.0,
@@ -91,12 +91,12 @@ COSTS = {
         warpgroup_token=0.00134,
         memory_latency=0.138,
         copied_byte=7.22e-06,
-        shared_factors=0.828,
+        per_token_scales=0.828,
         persistent_launches=2.83,
         persistent_cluster=0.302,
         persistent_hbm_byte=2.25e-07,
         tile_value=6.81e-05,
-        persistent_chunk=0.168,
+        persistent_k_block=0.168,
         persistent_token=0.00197,
         split=1.3,
         split_value=7.98e-05,
@@ -109,7 +109,7 @@ COSTS = {
         late_start=0.01,
         ring_warp=0.00195,
         weight_depth=0.0242,
-        slice_scales=0.00124,
+        split_scales=0.00124,
         crowded=0.0417,
         hbm_byte=2.03e-07,
         in_flight=673.0,
@@ -126,12 +126,12 @@ COSTS = {
         warpgroup_token=0.00129,
         memory_latency=0.00705,
         copied_byte=6.71e-06,
-        shared_factors=1,
+        per_token_scales=1,
         persistent_launches=3.01,
         persistent_cluster=0.439,
         persistent_hbm_byte=2.04e-07,
         tile_value=1.56e-05,
-        persistent_chunk=0.23,
+        persistent_k_block=0.23,
         persistent_token=0.00302,
         split=0.767,
         split_value=0.000121,
@@ -149,39 +149,41 @@ def _overlapped(*times: float) -> float:
 
 
 def _reading(n: int, k: int, byte_cost: float) -> float:
-    return n * k / CHUNK * _CHUNK_FEATURE_BYTES * byte_cost
+    return n * k / K_BLOCK * _K_BLOCK_FEATURE_BYTES * byte_cost
 
 
-def _sliced(plan: SlicedPlan, m: int, n: int, k: int, sms: int, costs: Costs) -> float:
-    """The busiest SM runs its blocks in waves of as many as fit."""
-    cluster, capacity = plan.cluster_blocks, plan.blocks_per_sm(k)
+def _split_k(plan: SplitKPlan, m: int, n: int, k: int, sms: int, costs: Costs) -> float:
+    """The busiest SM runs its CTAs in waves of as many as fit."""
+    cluster, capacity = plan.cluster_blocks, plan.ctas_per_sm(k)
     places = clusters_at_once(cluster, sms)
     tiles = ceil_div(m, plan.tokens) * ceil_div(n, plan.features)
     blocks = ceil_div(tiles, places)
     waves = ceil_div(blocks, capacity)
     together = blocks / waves
-    teams, warps = together * plan.teams, together * plan.warps
+    cta_splits, warps = together * plan.cta_splits, together * plan.warps
     tokens, warpgroups = plan.tiles.tokens, warps * WARP / WARPGROUP_THREADS
 
-    copied_bytes = plan.features * _CHUNK_FEATURE_BYTES + (0 if plan.fused else plan.tiles.bytes)
-    chunk = _overlapped(
+    copied_bytes = plan.features * _K_BLOCK_FEATURE_BYTES + (0 if plan.fused else plan.tiles.bytes)
+    k_block = _overlapped(
         costs.latency + costs.latency_token * tokens + costs.memory_latency / plan.weight_depth,
         warpgroups * (costs.warpgroup + costs.warpgroup_token * tokens),
-        teams * copied_bytes * costs.copied_byte,
+        cta_splits * copied_bytes * costs.copied_byte,
     )
-    chunk *= costs.shared_factors if plan.shared_factors else 1
-    chunks, tile = plan.slice_chunks(k), tokens * plan.features
-    wave = costs.wave + warps * costs.warp + chunks * chunk + teams * tile * costs.partial_sum
+    k_block *= costs.per_token_scales if plan.per_token_scales else 1
+    k_blocks, tile = plan.split_k_blocks(k), tokens * plan.features
+    wave = (
+        costs.wave + warps * costs.warp + k_blocks * k_block + cta_splits * tile * costs.partial_sum
+    )
     if cluster > 1:
         wave += costs.cluster + together * tile * costs.cluster_sum
     if plan.fused:
-        wave += teams * chunks * CHUNK * plan.tokens * costs.quantize_value
+        wave += cta_splits * k_blocks * K_BLOCK * plan.tokens * costs.quantize_value
 
     start = costs.fused_launch if plan.fused else costs.staged_launches + m * k * costs.stage_value
-    start += costs.slice_scales * chunks + costs.row_staging * plan.shared_factors
-    start += costs.ring_warp * plan.warps * (chunks > plan.stages)
+    start += costs.split_scales * k_blocks + costs.row_staging * plan.per_token_scales
+    start += costs.ring_warp * plan.warps * (k_blocks > plan.stages)
     start += costs.weight_depth * plan.weight_depth * warps * (not plan.fused)
-    start += costs.crowded * chunks * (plan.warps * WARP == MOST_WARPGROUPS * WARPGROUP_THREADS)
+    start += costs.crowded * k_blocks * (plan.warps * WARP == MOST_WARPGROUPS * WARPGROUP_THREADS)
     start += costs.late_start * (blocks >= capacity)
 
     in_flight = min(tiles, places * capacity) * cluster * plan.warps * plan.weight_depth
@@ -192,8 +194,8 @@ def _sliced(plan: SlicedPlan, m: int, n: int, k: int, sms: int, costs: Costs) ->
 def _persistent(plan: PersistentPlan, m: int, n: int, k: int, costs: Costs) -> float:
     rounds, splits = plan.rounds(m, n)
     cluster, values = plan.cluster_blocks, plan.tokens * plan.features
-    chunk = costs.persistent_chunk + costs.persistent_token * plan.tokens
-    tile = ceil_div(k, CHUNK) * chunk + values * costs.tile_value
+    k_block = costs.persistent_k_block + costs.persistent_token * plan.tokens
+    tile = ceil_div(k, K_BLOCK) * k_block + values * costs.tile_value
     start = costs.persistent_launches + m * k * costs.stage_value
     start += (cluster > 1) * costs.persistent_cluster
     start += splits * (costs.split + values * (1 - 1 / cluster) * costs.split_value)
@@ -202,8 +204,8 @@ def _persistent(plan: PersistentPlan, m: int, n: int, k: int, costs: Costs) -> f
 
 
 def estimate(
-    plan: SlicedPlan | PersistentPlan, m: int, n: int, k: int, sms: int, costs: Costs
+    plan: SplitKPlan | PersistentPlan, m: int, n: int, k: int, sms: int, costs: Costs
 ) -> float:
-    if isinstance(plan, SlicedPlan):
-        return _sliced(plan, m, n, k, sms, costs)
+    if isinstance(plan, SplitKPlan):
+        return _split_k(plan, m, n, k, sms, costs)
     return _persistent(plan, m, n, k, costs)

@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from mxfp4._backends.base import Problem
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once, estimate
+from mxfp4._backends.hopper.launches import WARP, is_launchable
 from mxfp4._backends.hopper.plans import (
     MOST_WARPGROUPS,
     SM_REGISTERS,
@@ -17,20 +18,24 @@ from mxfp4._backends.hopper.plans import (
     ExactPlan,
     PersistentPlan,
     Plan,
-    SlicedPlan,
+    SplitKPlan,
 )
-from mxfp4._backends.hopper.staging import CHUNK, LONGEST_SHARED_FACTORS_K, PATCH_TOKENS, STRIP
-from mxfp4._backends.hopper.steps import WARP
+from mxfp4._backends.hopper.staging import (
+    FRAGMENT_TOKENS,
+    K_BLOCK,
+    LONGEST_PER_TOKEN_SCALES_K,
+    WARP_TILE,
+)
 from mxfp4._core.integers import ceil_div, round_up
 
 # wgmma.cuh has an instruction for each from 8 up. Fewer take part of a tile, in a fused kernel.
-_SLICED_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128)
-_MOST_RESIDENT_CHUNKS = 8
+_SPLIT_K_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128)
+_MOST_RESIDENT_K_BLOCKS = 8
 _RING_STAGES = (8, 4)
-_FUSED_ROUND = 4  # chunks that the loop over a longer slice is unrolled by
+_FUSED_ROUND = 4  # k-blocks that the loop over a longer split is unrolled by
 _WEIGHT_DEPTHS = (2, 4)
 _TOKEN_STEP = 16
-_STAGE_REGISTERS = 8192  # left free, so that the GEMM can start beside a block of stage_tiles
+_STAGE_REGISTERS = 8192  # left free, so that the GEMM can start beside a CTA of stage_tiles
 _MOST_REGISTERS = 224
 _LOOP_REGISTERS, _USUAL_REGISTERS = 72, 80  # beside those for sums: needed, and taken if free
 _MOST_FUSED_LANE_VALUES = 96  # activations wait in registers to be quantised
@@ -39,53 +44,53 @@ _PERSISTENT_TOKENS = (64, 80, 96, 128, 144, 160, 176, 192, 208, 224, 256)
 _PERSISTENT_CLUSTERS = (1, 2, 4)
 _PERSISTENT_FEATURES = 128
 _LEAST_PERSISTENT_TOKENS = 48
-# Beyond this gemm_sliced is not expected to win, and costing it would hold up each new M.
-_MOST_SLICED_OUTPUTS = 1 << 22
-# Shared factors take longer to stage, which pays only for this many tokens and loads of factors.
-_LEAST_SHARED_FACTORS_TOKENS = 64
-_LEAST_FACTOR_LOADS = 1024
+# Beyond this gemm_split_k is not expected to win, and costing it would hold up each new M.
+_MOST_SPLIT_K_OUTPUTS = 1 << 22
+# Per-token scales take longer to stage, which pays only for this many tokens and loads of scales.
+_LEAST_PER_TOKEN_SCALES_TOKENS = 64
+_LEAST_SCALE_LOADS = 1024
 _SPARE_SCRATCH_BYTES = 128 << 20  # beyond a 16-bit copy of the activations
 # The 16-bit tensor cores truncate their float32 sums, which would show over a longer K.
 _LONGEST_16_BIT_K = 1 << 16
 
 
-def _planned_tokens(m: int) -> int:
-    """Rounds up to the next size at which any tile can end."""
+def planning_bucket(m: int) -> int:
+    """Batches that round up to the same size share a plan, and so a kernel."""
     return 1 << (m - 1).bit_length() if m <= _TOKEN_STEP else round_up(m, _TOKEN_STEP)
 
 
 def tuning_bucket(m: int) -> int:
     """Eight to an octave from 128 up. Batches in a bucket are offered the same plans."""
-    return round_up(_planned_tokens(m), max(1, 1 << (m - 1).bit_length() >> 4))
+    return round_up(planning_bucket(m), max(1, 1 << (m - 1).bit_length() >> 4))
 
 
-def _for_occupancy(plan: SlicedPlan, k: int) -> SlicedPlan:
-    """Lowers the cap on registers, lest the compiler take a few more and so crowd a block out."""
+def _for_occupancy(plan: SplitKPlan, k: int) -> SplitKPlan:
+    """Lowers the cap on registers, lest the compiler take a few more and so crowd a CTA out."""
     usual_registers = _USUAL_REGISTERS + plan.tiles.tokens * 3 // 2
     usual = replace(plan, registers=min(plan.registers, usual_registers))
-    most = SM_REGISTERS // (usual.blocks_per_sm(k) * plan.warps * WARP) // 8 * 8
+    most = SM_REGISTERS // (usual.ctas_per_sm(k) * plan.warps * WARP) // 8 * 8
     return replace(plan, registers=min(plan.registers, most))
 
 
 def _with_memory(
-    k: int, value_bytes: int, fused: bool, tokens: int, features: int, teams: int, cluster: int
-) -> Iterator[SlicedPlan]:
+    k: int, value_bytes: int, fused: bool, tokens: int, features: int, cta_splits: int, cluster: int
+) -> Iterator[SplitKPlan]:
     """Sizes a tiling's rings and registers, in the ways that fit an SM."""
-    team_threads = features // WARPGROUP_FEATURES * WARPGROUP_THREADS
+    split_threads = features // WARPGROUP_FEATURES * WARPGROUP_THREADS
     budget = SM_REGISTERS - (0 if fused else _STAGE_REGISTERS)
-    registers = min(_MOST_REGISTERS, budget // (teams * team_threads) // 8 * 8)
-    chunks = ceil_div(k, CHUNK * teams * cluster)
+    registers = min(_MOST_REGISTERS, budget // (cta_splits * split_threads) // 8 * 8)
+    k_blocks = ceil_div(k, K_BLOCK * cta_splits * cluster)
     # A set of sums takes a register for every two tokens, and E4M3 needs two sets.
     if registers < _LOOP_REGISTERS + tokens // value_bytes:
         return
-    if fused and tokens * chunks * CHUNK > team_threads * _MOST_FUSED_LANE_VALUES:
+    if fused and tokens * k_blocks * K_BLOCK > split_threads * _MOST_FUSED_LANE_VALUES:
         return
-    shares = value_bytes == 1 and not fused and tokens >= _LEAST_SHARED_FACTORS_TOKENS
-    shares &= tokens * chunks >= _LEAST_FACTOR_LOADS and k <= LONGEST_SHARED_FACTORS_K
-    rings = [ring for ring in ((_FUSED_ROUND,) if fused else _RING_STAGES) if ring < chunks]
-    tiling = value_bytes, tokens, features, fused, teams, cluster
-    resident = SlicedPlan(*tiling, chunks, min(chunks, 2), registers, shares)
-    if chunks <= _MOST_RESIDENT_CHUNKS and resident.fits(k):
+    shares = value_bytes == 1 and not fused and tokens >= _LEAST_PER_TOKEN_SCALES_TOKENS
+    shares &= tokens * k_blocks >= _LEAST_SCALE_LOADS and k <= LONGEST_PER_TOKEN_SCALES_K
+    rings = [ring for ring in ((_FUSED_ROUND,) if fused else _RING_STAGES) if ring < k_blocks]
+    tiling = value_bytes, tokens, features, fused, cta_splits, cluster
+    resident = SplitKPlan(*tiling, k_blocks, min(k_blocks, 2), registers, shares)
+    if k_blocks <= _MOST_RESIDENT_K_BLOCKS and resident.fits(k):
         yield _for_occupancy(resident, k)
         return
     for depth in _WEIGHT_DEPTHS:
@@ -95,27 +100,27 @@ def _with_memory(
 
 
 @functools.lru_cache(maxsize=256)
-def _sliced_candidates(value_bytes: int, covering: int, k: int) -> tuple[SlicedPlan, ...]:
+def _split_k_candidates(value_bytes: int, covering: int, k: int) -> tuple[SplitKPlan, ...]:
     groups = range(1, MOST_WARPGROUPS + 1)
-    plans: list[SlicedPlan] = []
-    for fused, tokens, across, teams, cluster in itertools.product(
-        (True, False), _SLICED_TOKENS, groups, groups, H100_CLUSTERS
+    plans: list[SplitKPlan] = []
+    for fused, tokens, across, cta_splits, cluster in itertools.product(
+        (True, False), _SPLIT_K_TOKENS, groups, groups, H100_CLUSTERS
     ):
-        most = covering if fused else max(covering, PATCH_TOKENS)
-        least = min(most, max(PATCH_TOKENS, most // 4))
-        if least <= tokens <= most and across * teams <= MOST_WARPGROUPS:
+        most = covering if fused else max(covering, FRAGMENT_TOKENS)
+        least = min(most, max(FRAGMENT_TOKENS, most // 4))
+        if least <= tokens <= most and across * cta_splits <= MOST_WARPGROUPS:
             features = across * WARPGROUP_FEATURES
-            plans += _with_memory(k, value_bytes, fused, tokens, features, teams, cluster)
+            plans += _with_memory(k, value_bytes, fused, tokens, features, cta_splits, cluster)
     return tuple(plans)
 
 
 def tiled_candidates(
     value_bytes: int, m: int, n: int, k: int, sms: int
-) -> Iterator[SlicedPlan | PersistentPlan]:
-    persists = m >= _LEAST_PERSISTENT_TOKENS and k <= LONGEST_SHARED_FACTORS_K
-    if not persists or tuning_bucket(m) * n <= _MOST_SLICED_OUTPUTS:
-        covering = next((tokens for tokens in _SLICED_TOKENS if tokens >= m), _SLICED_TOKENS[-1])
-        yield from _sliced_candidates(value_bytes, covering, k)
+) -> Iterator[SplitKPlan | PersistentPlan]:
+    persists = m >= _LEAST_PERSISTENT_TOKENS and k <= LONGEST_PER_TOKEN_SCALES_K
+    if not persists or tuning_bucket(m) * n <= _MOST_SPLIT_K_OUTPUTS:
+        covering = next((tokens for tokens in _SPLIT_K_TOKENS if tokens >= m), _SPLIT_K_TOKENS[-1])
+        yield from _split_k_candidates(value_bytes, covering, k)
     if persists:
         for tokens, cluster in itertools.product(_PERSISTENT_TOKENS, _PERSISTENT_CLUSTERS):
             blocks = clusters_at_once(cluster, sms) * cluster
@@ -130,38 +135,39 @@ def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> tuple[P
     return tuple(sorted(candidates, key=lambda plan: estimate(plan, m, n, k, sms, costs)))
 
 
-def _tile_value_bytes(problem: Problem) -> int | None:
+def _tile_value_bytes(gemm: Gemm) -> int | None:
     """None if only the exact kernel will do."""
     # The way that `wgmma` sums would show in float32 output.
-    if problem.out_dtype == torch.float32:
+    if gemm.epilogue.out_dtype == torch.float32:
         return None
-    if problem.w4a4:
+    if gemm.x.format == "mxfp4":
         return 1
-    return 2 if problem.x_dtype != torch.float32 and problem.k <= _LONGEST_16_BIT_K else None
+    return 2 if gemm.x.dtype != torch.float32 and gemm.k <= _LONGEST_16_BIT_K else None
 
 
 def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:
     """Its loop does not look ahead, so it wants many warps first and large tiles second."""
     wanted_warps, most_k_warps = 12 * sms, 8
     tokens = next(tokens for tokens in (8, 16, 32) if tokens >= min(m, 32))
-    tiles = ceil_div(m, tokens) * ceil_div(n, STRIP)
-    k_warps = min(most_k_warps, ceil_div(k, CHUNK))
-    strips = 2 if tiles * k_warps >= 2 * wanted_warps else 1
-    while k_warps > 4 and tiles // strips * (k_warps // 2) >= wanted_warps:
+    tiles = ceil_div(m, tokens) * ceil_div(n, WARP_TILE)
+    k_warps = min(most_k_warps, ceil_div(k, K_BLOCK))
+    warp_tiles = 2 if tiles * k_warps >= 2 * wanted_warps else 1
+    while k_warps > 4 and tiles // warp_tiles * (k_warps // 2) >= wanted_warps:
         k_warps //= 2
-    return ExactPlan(tokens, strips, k_warps)
+    return ExactPlan(tokens, warp_tiles, k_warps)
 
 
-def ranked(problem: Problem, sms: int) -> Iterator[Plan]:
+def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
     """Every plan that can run the product, expected fastest first."""
-    sizes = _planned_tokens(problem.m), problem.n, problem.k, sms
-    if value_bytes := _tile_value_bytes(problem):
+    sizes = planning_bucket(gemm.m), gemm.n, gemm.k, sms
+    if value_bytes := _tile_value_bytes(gemm):
         for plan in _ranked_tiled(value_bytes, *sizes):
-            fits = plan.scratch_bytes(problem) <= 2 * problem.m * problem.k + _SPARE_SCRATCH_BYTES
-            if fits and all(step.launchable for step in plan.steps(problem)):
+            program = plan.program(gemm)
+            fits = program.scratch_bytes <= 2 * gemm.m * gemm.k + _SPARE_SCRATCH_BYTES
+            if fits and all(map(is_launchable, program.launches)):
                 yield plan
     yield _exact(*sizes)
 
 
-def choose(problem: Problem, sms: int) -> Plan:
-    return next(ranked(problem, sms))
+def choose(gemm: Gemm, sms: int) -> Plan:
+    return next(ranked(gemm, sms))

@@ -4,156 +4,169 @@ from dataclasses import dataclass
 
 import torch
 
-from mxfp4._backends.base import Problem
-from mxfp4._backends.hopper.build import BLOCK_SHARED_BYTES, Kernel
-from mxfp4._backends.hopper.staging import CHUNK, PATCH_TOKENS, STRIP, Tiles, prefetches_weights
-from mxfp4._backends.hopper.steps import (
-    BLOCK_RESERVED_BYTES,
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.hopper.build import CTA_SHARED_BYTES, CudaKernel
+from mxfp4._backends.hopper.launches import (
+    CTA_RESERVED_BYTES,
     SM_SHARED_BYTES,
     WARP,
-    Step,
     operand_macros,
+    spread_over,
+)
+from mxfp4._backends.hopper.operands import STAGED, gemm_operands
+from mxfp4._backends.hopper.staging import (
+    FRAGMENT_TOKENS,
+    K_BLOCK,
+    WARP_TILE,
+    Tiles,
+    prefetches_weights,
 )
 from mxfp4._core.integers import ceil_div, round_up
+from mxfp4._runtime.program import Launch, Program
 
 WARPGROUP_THREADS = 128
 WARPGROUP_FEATURES = 64
-MOST_WARPGROUPS = 4  # in a block of gemm_sliced
+MOST_WARPGROUPS = 4  # in a CTA of gemm_split_k
 SM_REGISTERS = 65536
 
 # These mirror the kernels' constants. The kernels assert that their shared memory fits ours.
-_PATCH_BYTES = 512
-_STRIP_CHUNK_BYTES = 1024
-_STRIP_SCALE_BYTES = 128
+_FRAGMENT_BYTES = 512
+_WARP_TILE_K_BLOCK_BYTES = 1024
+_WARP_TILE_SCALE_BYTES = 128
 _WEIGHT_TABLE_BYTES = 16
 _WEIGHT_TABLES_BYTES = 256 * _WEIGHT_TABLE_BYTES
-_CHUNK_SCALE_BYTES = 64
+_K_BLOCK_SCALE_BYTES = 64
 _BARRIER_BYTES = 8
 
-_BAND_TILES = 8
+_RASTER_GROUP_TILES = 8
 _MOST_PERSISTENT_STAGES = 8
 # More would make the activations queue behind the weights.
-_PREFETCHED_CHUNKS = 2
+_PREFETCHED_K_BLOCKS = 2
 
 
 @dataclass(frozen=True)
 class ExactPlan:
-    """gemm_exact.cu: a block's warps share one tile of the output, and split K."""
+    """gemm_exact.cu: a CTA's warps share one tile of the output, and split K."""
 
     tokens: int
-    strips: int
+    warp_tiles: int
     k_warps: int
 
-    def scratch_bytes(self, problem: Problem) -> int:
-        return 0
-
-    def steps(self, problem: Problem) -> tuple[Step, ...]:
-        kernel = Kernel.of(
+    def program(self, gemm: Gemm) -> Program:
+        kernel = CudaKernel.of(
             "gemm_exact",
             tokens=self.tokens,
-            strips=self.strips,
+            warp_tiles=self.warp_tiles,
             k_warps=self.k_warps,
-            quantize=problem.w4a4,
-            **operand_macros(problem),
+            quantize=gemm.x.format == "mxfp4",
+            **operand_macros(gemm),
         )
-        tiles = ceil_div(problem.m, self.tokens) * ceil_div(problem.n, self.strips * STRIP)
-        return (Step(kernel, (tiles, 1, 1), self.k_warps * WARP),)
+        tiles = ceil_div(gemm.m, self.tokens) * ceil_div(gemm.n, self.warp_tiles * WARP_TILE)
+        operands = gemm_operands(gemm, is_staged=False)
+        return Program((Launch(kernel, operands, (tiles, 1, 1), self.k_warps * WARP),), {})
 
 
 @dataclass(frozen=True)
-class SlicedPlan:
-    """gemm_sliced.cu, which draws how a tile is shared out."""
+class SplitKPlan:
+    """gemm_split_k.cu, which draws how a tile is shared out."""
 
     value_bytes: int  # as in Tiles
     tokens: int  # a fused plan may have fewer than the 8 of the smallest tile
     features: int
     fused: bool  # whether the GEMM makes its own tiles, or follows a staging kernel
-    teams: int  # slices of K within a block
-    cluster_blocks: int  # blocks that share a tile, each with its own slices
-    stages: int  # chunks in a round of the main loop, and tiles in a staged team's ring
-    weight_depth: int  # chunks of weights that a warp has in flight
+    cta_splits: int  # splits of K within a CTA
+    cluster_blocks: int  # CTAs that share a tile, each with its own splits
+    stages: int  # k-blocks in a round of the main loop, and tiles in a staged split's ring
+    weight_depth: int  # k-blocks of weights that a warp has in flight
     registers: int
-    shared_factors: bool = False  # as in Tiles
+    per_token_scales: bool = False  # as in Tiles
 
     @property
     def tiles(self) -> Tiles:
         return Tiles(
-            self.value_bytes, max(self.tokens, PATCH_TOKENS), self.shared_factors, has_tops=False
+            self.value_bytes,
+            max(self.tokens, FRAGMENT_TOKENS),
+            self.per_token_scales,
+            has_max_scales=False,
         )
 
     @property
     def warps(self) -> int:
-        return self.teams * self.features // STRIP
+        return self.cta_splits * self.features // WARP_TILE
 
     @property
-    def slices(self) -> int:
-        return self.teams * self.cluster_blocks
+    def splits(self) -> int:
+        return self.cta_splits * self.cluster_blocks
 
-    def slice_chunks(self, k: int) -> int:
-        """The length of the longest slice."""
-        return ceil_div(k, CHUNK * self.slices)
+    def split_k_blocks(self, k: int) -> int:
+        """The length of the longest split."""
+        return ceil_div(k, K_BLOCK * self.splits)
 
     def shared_bytes(self, k: int) -> int:
         tiles = self.tiles
-        patches = tiles.tokens // PATCH_TOKENS
+        fragments = tiles.tokens // FRAGMENT_TOKENS
         ring = self.stages * tiles.padded_bytes()
-        stages = self.teams * (tiles.padded_bytes(self.slice_chunks(k)) if self.fused else ring)
-        room = max(patches * _PATCH_BYTES, self.weight_depth * _STRIP_CHUNK_BYTES)
-        rooms = self.warps * round_up(room, _STRIP_CHUNK_BYTES)
-        inbox_patches = round_up(patches * self.features // STRIP, self.cluster_blocks)
-        inbox = inbox_patches * _PATCH_BYTES if self.cluster_blocks > 1 else 0
-        # Scales come in pairs of chunks, so a slice may keep one more at each end.
-        scales = self.warps * (self.slice_chunks(k) + 2) * _CHUNK_SCALE_BYTES
-        barriers = (2 * self.teams * self.stages + 1) * _BARRIER_BYTES
-        return stages + rooms + inbox + _WEIGHT_TABLES_BYTES + scales + barriers
+        stages = self.cta_splits * (
+            tiles.padded_bytes(self.split_k_blocks(k)) if self.fused else ring
+        )
+        warp_buffer = max(fragments * _FRAGMENT_BYTES, self.weight_depth * _WARP_TILE_K_BLOCK_BYTES)
+        warp_buffers = self.warps * round_up(warp_buffer, _WARP_TILE_K_BLOCK_BYTES)
+        received_fragments = round_up(fragments * self.features // WARP_TILE, self.cluster_blocks)
+        receive_buffer = received_fragments * _FRAGMENT_BYTES if self.cluster_blocks > 1 else 0
+        # Scales come in pairs of k-blocks, so a split may keep one more at each end.
+        scales = self.warps * (self.split_k_blocks(k) + 2) * _K_BLOCK_SCALE_BYTES
+        barriers = (2 * self.cta_splits * self.stages + 1) * _BARRIER_BYTES
+        return stages + warp_buffers + receive_buffer + _WEIGHT_TABLES_BYTES + scales + barriers
 
-    def blocks_per_sm(self, k: int) -> int:
+    def ctas_per_sm(self, k: int) -> int:
         by_registers = SM_REGISTERS // (self.warps * WARP * self.registers)
-        return min(by_registers, SM_SHARED_BYTES // (self.shared_bytes(k) + BLOCK_RESERVED_BYTES))
+        return min(by_registers, SM_SHARED_BYTES // (self.shared_bytes(k) + CTA_RESERVED_BYTES))
 
     def fits(self, k: int) -> bool:
         """Whether the kernel can be built for this K."""
         # A ring of one stage cannot be refilled.
         refills = self.stages > 1 and self.stages % self.weight_depth == 0
         return (
-            self.slices <= ceil_div(k, CHUNK)
-            and (refills or self.slice_chunks(k) <= self.stages)
-            and self.shared_bytes(k) <= BLOCK_SHARED_BYTES
+            self.splits <= ceil_div(k, K_BLOCK)
+            and (refills or self.split_k_blocks(k) <= self.stages)
+            and self.shared_bytes(k) <= CTA_SHARED_BYTES
         )
 
-    def scratch_bytes(self, problem: Problem) -> int:
-        return 0 if self.fused else self.tiles.scratch_bytes(problem)
-
-    def _prefetched_chunks(self, problem: Problem) -> int:
+    def _prefetched_k_blocks(self, gemm: Gemm) -> int:
         if self.fused:
-            return _PREFETCHED_CHUNKS
+            return _PREFETCHED_K_BLOCKS
         # The staging kernel's loads and stores would have to queue behind any more.
-        return 0 if self.shared_factors or prefetches_weights(problem) else 1
+        return 0 if self.per_token_scales or prefetches_weights(gemm) else 1
 
-    def steps(self, problem: Problem) -> tuple[Step, ...]:
-        shared_bytes = self.shared_bytes(problem.k)
-        kernel = Kernel.of(
-            "gemm_sliced",
+    def program(self, gemm: Gemm) -> Program:
+        shared_bytes = self.shared_bytes(gemm.k)
+        kernel = CudaKernel.of(
+            "gemm_split_k",
             fused=self.fused,
             live_tokens=self.tokens,
-            shared_factors=self.shared_factors,
+            per_token_scales=self.per_token_scales,
             features=self.features,
-            teams=self.teams,
+            cta_splits=self.cta_splits,
             cluster_blocks=self.cluster_blocks,
             stages=self.stages,
             weight_depth=self.weight_depth,
-            prefetch_chunks=self._prefetched_chunks(problem),
+            prefetch_k_blocks=self._prefetched_k_blocks(gemm),
             max_registers=self.registers,
             shared_bytes=shared_bytes,
-            **self.tiles.macros(problem),
-            **operand_macros(problem),
+            **self.tiles.macros(gemm),
+            **operand_macros(gemm),
         )
-        token_tiles = ceil_div(problem.m, self.tokens)
-        bands = ceil_div(token_tiles, _BAND_TILES)
-        band_blocks = ceil_div(token_tiles, bands) * self.cluster_blocks
-        grid = band_blocks, ceil_div(problem.n, self.features), bands
-        gemm = Step(kernel, grid, self.warps * WARP, shared_bytes, self.cluster_blocks)
-        return (gemm,) if self.fused else (self.tiles.step(problem), gemm)
+        token_tiles = ceil_div(gemm.m, self.tokens)
+        groups = ceil_div(token_tiles, _RASTER_GROUP_TILES)
+        group_ctas = ceil_div(token_tiles, groups) * self.cluster_blocks
+        grid = group_ctas, ceil_div(gemm.n, self.features), groups
+        operands = gemm_operands(gemm, is_staged=not self.fused)
+        launch = Launch(
+            kernel, operands, grid, self.warps * WARP, shared_bytes, self.cluster_blocks
+        )
+        if self.fused:
+            return Program((launch,), {})
+        return Program((self.tiles.launch(gemm), launch), {STAGED: self.tiles.scratch_bytes(gemm)})
 
 
 @dataclass(frozen=True)
@@ -164,33 +177,35 @@ class PersistentPlan:
     tokens: int
     features: int
     most_blocks: int  # one for each SM that a cluster can use
-    cluster_blocks: int = 1  # blocks that split K for a tile of the last round
+    cluster_blocks: int = 1  # CTAs that split K for a tile of the last round
 
-    def _tiles(self, has_tops: bool = True) -> Tiles:
-        return Tiles(self.value_bytes, self.tokens, self.value_bytes == 1, has_tops)
+    def _tiles(self, has_max_scales: bool = True) -> Tiles:
+        return Tiles(self.value_bytes, self.tokens, self.value_bytes == 1, has_max_scales)
 
-    def _tiles_for(self, problem: Problem) -> Tiles:
-        return self._tiles(has_tops=problem.w4a4 or problem.x_dtype != torch.bfloat16)
+    def _tiles_for(self, gemm: Gemm) -> Tiles:
+        return self._tiles(
+            has_max_scales=gemm.x.format == "mxfp4" or gemm.x.dtype != torch.bfloat16
+        )
 
     @property
     def _stage_bytes(self) -> int:
-        weights = self.features // STRIP * (_STRIP_CHUNK_BYTES + _STRIP_SCALE_BYTES)
+        weights = self.features // WARP_TILE * (_WARP_TILE_K_BLOCK_BYTES + _WARP_TILE_SCALE_BYTES)
         return self._tiles().padded_bytes() + weights + _BARRIER_BYTES
 
     @property
     def stages(self) -> int:
-        # The inbox's barrier and the tables' alignment take up to one table more.
-        room = BLOCK_SHARED_BYTES - _WEIGHT_TABLES_BYTES - _WEIGHT_TABLE_BYTES
+        # The receive buffer's barrier and the tables' alignment take up to one table more.
+        room = CTA_SHARED_BYTES - _WEIGHT_TABLES_BYTES - _WEIGHT_TABLE_BYTES
         most = min(_MOST_PERSISTENT_STAGES, room // self._stage_bytes)
-        # E4M3 chunks take turns in two sets of registers.
+        # E4M3 k-blocks take turns in two sets of registers.
         return most - most % 2 if self.value_bytes == 1 else most
 
     def fits(self, k: int) -> bool:
         """Whether K can be split evenly, between tiles of scales."""
-        return self.cluster_blocks == 1 or k % (2 * CHUNK * self.cluster_blocks) == 0
+        return self.cluster_blocks == 1 or k % (2 * K_BLOCK * self.cluster_blocks) == 0
 
     def rounds(self, m: int, n: int) -> tuple[int, bool]:
-        """How many whole tiles the busiest block takes, and whether a split one follows."""
+        """How many whole tiles the busiest CTA takes, and whether a split one follows."""
         rounds, left_over = divmod(self.output_tiles(m, n), self.most_blocks)
         splits = self.cluster_blocks > 1 and 0 < left_over * self.cluster_blocks <= self.most_blocks
         return rounds + (left_over > 0 and not splits), splits
@@ -198,29 +213,27 @@ class PersistentPlan:
     def output_tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features)
 
-    def scratch_bytes(self, problem: Problem) -> int:
-        return self._tiles_for(problem).scratch_bytes(problem)
-
-    def steps(self, problem: Problem) -> tuple[Step, ...]:
-        tiles = self._tiles_for(problem)
+    def program(self, gemm: Gemm) -> Program:
+        tiles = self._tiles_for(gemm)
         ring_bytes = round_up(self.stages * self._stage_bytes + _BARRIER_BYTES, _WEIGHT_TABLE_BYTES)
         shared_bytes = ring_bytes + _WEIGHT_TABLES_BYTES
-        kernel = Kernel.of(
+        kernel = CudaKernel.of(
             "gemm_persistent",
             features=self.features,
             cluster_blocks=self.cluster_blocks,
-            prefetch_chunks=0 if prefetches_weights(problem) else _PREFETCHED_CHUNKS,
+            prefetch_k_blocks=0 if prefetches_weights(gemm) else _PREFETCHED_K_BLOCKS,
             stages=self.stages,
             shared_bytes=shared_bytes,
-            **tiles.macros(problem),
-            **operand_macros(problem),
+            **tiles.macros(gemm),
+            **operand_macros(gemm),
         )
-        wanted_blocks = self.output_tiles(problem.m, problem.n) * self.cluster_blocks
-        grid = min(wanted_blocks, self.most_blocks), 1, 1
-        threads = WARPGROUP_THREADS + self.features // STRIP * WARP
-        # Blocks of the two kernels never share an SM, so the first may take all its memory.
-        staging = tiles.step(problem).spread_over(self.most_blocks)
-        return staging, Step(kernel, grid, threads, shared_bytes, self.cluster_blocks)
+        wanted_ctas = self.output_tiles(gemm.m, gemm.n) * self.cluster_blocks
+        grid = min(wanted_ctas, self.most_blocks), 1, 1
+        threads = WARPGROUP_THREADS + self.features // WARP_TILE * WARP
+        # CTAs of the two kernels never share an SM, so the first may take all its memory.
+        staging = spread_over(tiles.launch(gemm), self.most_blocks)
+        launch = Launch(kernel, staging.arguments, grid, threads, shared_bytes, self.cluster_blocks)
+        return Program((staging, launch), {STAGED: tiles.scratch_bytes(gemm)})
 
 
-Plan = ExactPlan | SlicedPlan | PersistentPlan
+Plan = ExactPlan | SplitKPlan | PersistentPlan

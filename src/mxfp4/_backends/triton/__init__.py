@@ -1,33 +1,37 @@
 """The portable back end, for every GPU that has no native one."""
 
 import importlib.util
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
-from mxfp4._backends.base import Multiply, Problem
-from mxfp4._backends.first_use import UnprovenBackend
-from mxfp4._backends.triton import launch, planner
-from mxfp4._backends.triton.chips import TYPICAL, chip_of
-from mxfp4._backends.triton.plans import Plan, quantize_step
-from mxfp4._core.format import FLOAT_DTYPES, Rule
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.gpu import GpuBackend
+from mxfp4._backends.triton import build, planner, plans
+from mxfp4._backends.triton.chips import TYPICAL, Chip, chip_of
+from mxfp4._backends.triton.plans import Plan
+from mxfp4._core.format import Rule
 from mxfp4._core.layouts import SHUFFLED
-from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._runtime.launcher import Start
+from mxfp4._runtime.program import Launch, Program
 
 _LEAST_CAPABILITY = 80  # for bf16 matrix units
-_PROVEN_ARCHITECTURES = ("sm_90",)
+# The architectures and releases of Triton with which the tests have passed on real hardware.
+_PROVEN = {("sm_90", "3.6.0")}
 # Ragged in every dimension, and long enough to go round the loop.
 _TRIAL_SHAPE = 37, 70, 1376
 
 
-class Triton(UnprovenBackend):
+def _triton_version() -> str:
+    return str(importlib.import_module("triton").__version__)
+
+
+class Triton(GpuBackend[Chip]):
     name = "triton"
     layout = SHUFFLED
     status = "run and timed on an H100; emulated for gfx950; only compiled for other GPUs"
-    targets = tuple(TYPICAL)
+    targets: ClassVar = TYPICAL
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":
@@ -39,42 +43,36 @@ class Triton(UnprovenBackend):
             return f"it needs sm_{_LEAST_CAPABILITY} or later, not {chip.architecture}"
         return None
 
-    def has_run_on(self, device: torch.device) -> bool:
-        return chip_of(device).architecture in _PROVEN_ARCHITECTURES
+    def is_proven(self, chip: Chip) -> bool:
+        return (chip.architecture, _triton_version()) in _PROVEN
 
-    def plans(self, problem: Problem) -> Sequence[Plan]:
-        return planner.ranked(problem, chip_of(problem.device))
+    def chip(self, device: torch.device) -> Chip:
+        return chip_of(device)
 
-    def prepare_unchecked(self, problem: Problem, plan: Any) -> Multiply:
-        return launch.prepare(problem, plan)
+    def ranked(self, gemm: Gemm, chip: Chip) -> Sequence[Plan]:
+        return planner.ranked(gemm, chip)
 
-    def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
-        return launch.quantize(x, rule)
+    def program(self, gemm: Gemm, plan: Plan, chip: Chip) -> Program:
+        return plan.program(gemm, chip)
 
-    def trials(self, device: torch.device) -> Iterator[tuple[str, Problem, Multiply]]:
-        w4a4 = Problem(*_TRIAL_SHAPE, device, SHUFFLED)
-        for name, problem, staged, split in (
+    def quantize_program(
+        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip
+    ) -> Program:
+        return plans.quantize_program(dtype, rows, k, rule, chip)
+
+    def load(self, launches: Iterable[Launch], gpu: int) -> Start:
+        return build.load(launches, gpu)
+
+    def trials(self, device: torch.device, chip: Chip) -> Iterator[tuple[str, Gemm, Any]]:
+        w4a4 = Gemm.dense(*_TRIAL_SHAPE, device)
+        w4a16 = Gemm.dense(*_TRIAL_SHAPE, device, activations="unquantized")
+        for name, gemm, staged, split in (
             ("the fused kernel", w4a4, False, False),
             ("the staged kernel with split K", w4a4, True, True),
-            ("the kernel for unquantised activations", replace(w4a4, rule=None), False, False),
+            ("the kernel for unquantised activations", w4a16, False, False),
         ):
-            plan = next(
-                p for p in self.plans(problem) if (p.staged, p.slices > 1) == (staged, split)
-            )
-            yield name, problem, launch.prepare(problem, plan)
+            ranked = self.ranked(gemm, chip)
+            yield name, gemm, next(p for p in ranked if (p.staged, p.slices > 1) == (staged, split))
 
     def environment(self, device: torch.device) -> str:
-        version = importlib.import_module("triton").__version__
-        return f"{torch.cuda.get_device_name(device)}; Triton {version}"
-
-    def compile(
-        self, target: str, shapes: list[tuple[int, int, int]]
-    ) -> Iterator[tuple[str, bytes]]:
-        chip = TYPICAL[target]
-        steps = [quantize_step(chip, dtype, torch.uint8, 1, 1) for dtype in FLOAT_DTYPES]
-        for shape in shapes:
-            for rule in ("even", None):
-                problem = Problem(*shape, torch.device("cuda"), SHUFFLED, rule=rule)
-                steps += planner.ranked(problem, chip)[0].steps(problem, chip).values()
-        for kernel in dict.fromkeys(step.kernel for step in steps):
-            yield kernel.file_name, kernel.compile().kernel
+        return f"{torch.cuda.get_device_name(device)}; Triton {_triton_version()}"

@@ -1,9 +1,8 @@
 """Compiles kernels ahead of their launch, so that no argument's value selects another build."""
 
 import functools
-import hashlib
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +10,8 @@ import torch
 
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._core.errors import BuildError
+from mxfp4._runtime.launcher import Start
+from mxfp4._runtime.program import Arguments, Kernel, Launch
 
 _MODULES = {"quantize": "quantize", "gemm": "gemm", "add_slices": "gemm"}
 _POINTER_TYPES = {
@@ -25,30 +26,37 @@ _UNALIGNED = ("bias", "x_scales", "w_scales")
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A function in kernels/, with its pointers' types and its constants. The rest are int32."""
+class TritonKernel(Kernel):
+    """A function in kernels/. Its options are its pointers' types and its constants, by name.
 
-    name: str
+    Its other parameters are int32.
+    """
+
     chip: Chip
     warps: int
     stages: int
-    settings: tuple[tuple[str, torch.dtype | int], ...]
 
     @classmethod
     def of(
         cls, name: str, chip: Chip, warps: int, stages: int = 1, **settings: torch.dtype | int
-    ) -> "Kernel":
+    ) -> "TritonKernel":
         settings["EARLY_LAUNCH"] = chip.has_dependent_launch
-        return cls(name, chip, warps, stages, tuple(settings.items()))
+        return cls(name, tuple(settings.items()), chip, warps, stages)
 
     @property
     def constants(self) -> dict[str, int]:
-        return {name: value for name, value in self.settings if isinstance(value, int)}
+        return {name: value for name, value in self.options if isinstance(value, int)}
 
     @property
-    def file_name(self) -> str:
-        digest = hashlib.sha256(repr(self).encode()).hexdigest()[:8]
-        return f"{self.name}-{digest}.{'cubin' if self.chip.capability else 'hsaco'}"
+    def suffix(self) -> str:
+        return "cubin" if self.chip.capability else "hsaco"
+
+    def launch(self, grid: tuple[int, int], *values: int | str) -> Launch:
+        return Launch(self, Arguments(values), (*grid, 1), self.warps * self.chip.warp_lanes)
+
+    def build(self) -> bytes:
+        code: bytes = self.compile().kernel
+        return code
 
     def compile(self) -> Any:
         """Triton's CompiledKernel, from its own cache if it is there. No GPU is needed."""
@@ -64,7 +72,7 @@ class Kernel:
         module = importlib.import_module(f"{__package__}.kernels.{_MODULES[self.name]}")
         function = getattr(module, self.name)
         signature = dict.fromkeys(function.arg_names, "i32")
-        for name, value in self.settings:
+        for name, value in self.options:
             signature[name] = "constexpr" if isinstance(value, int) else _POINTER_TYPES[value]
         aligned = {
             (index,): [["tt.divisibility", 16]]
@@ -81,18 +89,29 @@ class Kernel:
 
 
 @functools.cache
-def _compiled_for(kernel: Kernel, device_index: int) -> Any:
+def _compiled_for(kernel: TritonKernel, device_index: int) -> Any:
     """Triton loads a CompiledKernel on one device only, so each device has its own."""
     return kernel.compile()
 
 
-def launcher(kernel: Kernel, grid: tuple[int, int], device_index: int) -> Callable[..., None]:
-    """A function of the run-time arguments, to be called with the device current."""
-    compiled = _compiled_for(kernel, device_index)
+def _runner(launch: Launch, gpu: int) -> tuple[Callable[..., None], tuple[int, ...]]:
+    kernel = launch.kernel
+    assert isinstance(kernel, TritonKernel)
+    compiled = _compiled_for(kernel, gpu)
     try:
-        with torch.cuda.device(device_index):
-            run = compiled[(*grid, 1)]
+        with torch.cuda.device(gpu):
+            run = compiled[launch.grid]
     except Exception as error:  # too little shared memory, or no C compiler for Triton's launcher
         raise BuildError(f"Triton could not load {kernel.name}: {error}") from error
-    constants = kernel.constants.values()  # it wants a place for each, and reads none
-    return lambda *arguments: run(*arguments, *constants)
+    return run, tuple(kernel.constants.values())  # it wants a place for each, and reads none
+
+
+def load(launches: Iterable[Launch], gpu: int) -> Start:
+    runners = [_runner(launch, gpu) for launch in launches]
+
+    def start(arguments: tuple[int, ...], stream: int) -> None:
+        with torch.cuda.device(gpu):
+            for run, constants in runners:
+                run(*arguments, *constants, stream=stream)
+
+    return start

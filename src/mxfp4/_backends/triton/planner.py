@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from mxfp4._backends.base import Problem, batch_bucket
+from mxfp4._backends.base import batch_bucket
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._backends.triton.plans import Plan, uses_fp4_units
 from mxfp4._core.integers import ceil_div
@@ -50,49 +51,49 @@ class Costs(NamedTuple):
     crowding: float = 0.0045  # a lane that holds more values is slower at each
 
 
-def _converts_x(plan: Plan, problem: Problem) -> bool:
+def _converts_x(plan: Plan, gemm: Gemm) -> bool:
     """Whether activations pass through registers on their way to the matrix units."""
-    return not plan.staged and (problem.w4a4 or problem.x_dtype != torch.bfloat16)
+    return not plan.staged and (gemm.x.format == "mxfp4" or gemm.x.dtype != torch.bfloat16)
 
 
-def shared_bytes(plan: Plan, problem: Problem) -> int:
+def shared_bytes(plan: Plan, gemm: Gemm) -> int:
     """An upper bound on what Triton allocates: its ring of loads, and operands changing layout."""
-    x_bytes = problem.x_dtype.itemsize if problem.x_dtype and not plan.staged else 2
+    x_bytes = gemm.x.dtype.itemsize if gemm.x.is_float and not plan.staged else 2
     ring = plan.stages * plan.depth * (plan.tokens * x_bytes + plan.features * 5 // 8)
-    terms = 1 if problem.w4a4 else 3
-    converted = plan.features + _converts_x(plan, problem) * terms * plan.tokens
+    terms = 1 if gemm.x.format == "mxfp4" else 3
+    converted = plan.features + _converts_x(plan, gemm) * terms * plan.tokens
     return max(ring + 2 * plan.depth * converted, 4 * plan.tokens * plan.features) + 1024
 
 
-def estimate(plan: Plan, problem: Problem, chip: Chip, costs: Costs) -> float:
+def estimate(plan: Plan, gemm: Gemm, chip: Chip, costs: Costs) -> float:
     """Microseconds. A processor's programs are bound by latency in waves, or by their work."""
-    programs = ceil_div(plan.tiles(problem.m, problem.n) * plan.slices, chip.processors)
-    lanes, converts = plan.warps * chip.warp_lanes, _converts_x(plan, problem)
+    programs = ceil_div(plan.tiles(gemm.m, gemm.n) * plan.slices, chip.processors)
+    lanes, converts = plan.warps * chip.warp_lanes, _converts_x(plan, gemm)
     lane_values = plan.depth * (plan.features + converts * 3 * plan.tokens) / lanes
     registers = _BASE_REGISTERS + lane_values + plan.tokens * plan.features / lanes
     capacity = min(
         max(1, int(_PROCESSOR_REGISTERS / (registers * lanes))),
-        chip.shared_bytes // shared_bytes(plan, problem),
+        chip.shared_bytes // shared_bytes(plan, gemm),
     )
     latency = costs.latency + lane_values * costs.lane_value
     work = plan.features * (costs.widened_value + plan.tokens * costs.product)
     work += plan.tokens * (costs.quantized_value if converts else costs.loaded_value)
     work *= 1 + lane_values * costs.crowding
-    steps = plan.slice_steps(problem.k)
+    steps = plan.slice_steps(gemm.k)
     time = costs.launch + plan.staged * costs.quantize_launch
     if plan.slices > 1:
-        time += costs.add_launch + plan.slices * problem.m * problem.n * costs.partial_sum
+        time += costs.add_launch + plan.slices * gemm.m * gemm.n * costs.partial_sum
     return time + math.hypot(
         ceil_div(programs, capacity) * (costs.wave + steps * latency),
         programs * (plan.warps * costs.warp + steps * plan.depth * work),
-        problem.n * problem.k * _WEIGHT_BYTES * costs.hbm_byte,
+        gemm.n * gemm.k * _WEIGHT_BYTES * costs.hbm_byte,
     )
 
 
-def _suits(plan: Plan, problem: Problem, chip: Chip) -> bool:
+def _suits(plan: Plan, gemm: Gemm, chip: Chip) -> bool:
     lanes = plan.warps * chip.warp_lanes
-    in_registers = plan.features + _converts_x(plan, problem) * 2 * plan.tokens
-    if uses_fp4_units(problem, chip):
+    in_registers = plan.features + _converts_x(plan, gemm) * 2 * plan.tokens
+    if uses_fp4_units(gemm, chip):
         needs_tall_tiles = chip.capability in _TENSOR_MEMORY_CAPABILITIES
         if plan.depth < _FP4_UNIT_DEPTH or (
             needs_tall_tiles and plan.features < _TENSOR_MEMORY_ROWS
@@ -101,32 +102,30 @@ def _suits(plan: Plan, problem: Problem, chip: Chip) -> bool:
     return (
         plan.depth * in_registers <= _MOST_LANE_VALUES * lanes
         and plan.tokens * plan.features <= _MOST_LANE_SUMS * lanes
-        and (plan.slices - 1) * plan.slice_steps(problem.k) * plan.depth < problem.k
-        and (plan.slices - 1) * problem.m * problem.n <= _MOST_PARTIAL_SUMS
-        and shared_bytes(plan, problem) <= chip.shared_bytes
+        and (plan.slices - 1) * plan.slice_steps(gemm.k) * plan.depth < gemm.k
+        and (plan.slices - 1) * gemm.m * gemm.n <= _MOST_PARTIAL_SUMS
+        and shared_bytes(plan, gemm) <= chip.shared_bytes
     )
 
 
-def _candidates(problem: Problem, chip: Chip) -> Iterator[Plan]:
-    covering = next((tokens for tokens in _TILE_TOKENS if tokens >= problem.m), _TILE_TOKENS[-1])
+def _candidates(gemm: Gemm, chip: Chip) -> Iterator[Plan]:
+    covering = next((tokens for tokens in _TILE_TOKENS if tokens >= gemm.m), _TILE_TOKENS[-1])
     heights = [tokens for tokens in _TILE_TOKENS if covering // 2 <= tokens <= covering]
-    stagings = (False, True) if problem.rule else (False,)
+    stagings = (False, True) if gemm.x.rule else (False,)
     for staged, tokens, features, depth, slices, warps in itertools.product(
         stagings, heights, _TILE_FEATURES, _DEPTHS, _SLICES, _WARPS
     ):
-        stages = min(3, ceil_div(problem.k, depth * slices))
+        stages = min(3, ceil_div(gemm.k, depth * slices))
         plan = Plan(staged, tokens, features, depth, slices, warps, stages)
-        if _suits(plan, problem, chip):
+        if _suits(plan, gemm, chip):
             yield plan
 
 
 @functools.lru_cache(maxsize=1024)
-def _ranked(problem: Problem, chip: Chip) -> tuple[Plan, ...]:
+def _ranked(gemm: Gemm, chip: Chip) -> tuple[Plan, ...]:
     costs = Costs()
-    return tuple(
-        sorted(_candidates(problem, chip), key=lambda p: estimate(p, problem, chip, costs))
-    )
+    return tuple(sorted(_candidates(gemm, chip), key=lambda p: estimate(p, gemm, chip, costs)))
 
 
-def ranked(problem: Problem, chip: Chip) -> tuple[Plan, ...]:
-    return _ranked(dataclasses.replace(problem, m=batch_bucket(problem.m)), chip)
+def ranked(gemm: Gemm, chip: Chip) -> tuple[Plan, ...]:
+    return _ranked(dataclasses.replace(gemm, m=batch_bucket(gemm.m)), chip)

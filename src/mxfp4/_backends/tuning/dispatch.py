@@ -1,16 +1,17 @@
 """Looks products up in the tuning file. Nothing here times anything, or writes."""
 
+import contextlib
 import functools
 import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
-from mxfp4._backends.base import Backend, Multiply, Problem
+from mxfp4._backends.base import Backend, Multiply
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.tuning import file
 from mxfp4._backends.tuning.file import Record
+from mxfp4._core.errors import RejectedBuildError
 
 _warned: set[Path] = set()
 
@@ -20,10 +21,10 @@ class Tuned(NamedTuple):
     record: Record
 
 
-def kind_of(problem: Problem) -> tuple[str, str]:
+def kind_of(gemm: Gemm) -> tuple[str, str]:
     """A record's `dtype` and `activations`."""
-    dtype = str(problem.out_dtype).removeprefix("torch.")
-    return dtype, "mxfp4" if problem.w4a4 else "unquantized"
+    dtype = str(gemm.epilogue.out_dtype).removeprefix("torch.")
+    return dtype, gemm.x.format
 
 
 def _pass_over(path: Path, reason: str) -> None:
@@ -40,30 +41,30 @@ def _records(path: Path) -> file.Records:
     except file.TuningFileError as error:
         _pass_over(path, str(error))
         return {}
-    if records:
-        gpus = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-        if records.keys().isdisjoint(map(file.device_key, (torch.device("cpu"), *gpus))):
-            _pass_over(path, f"{path} was tuned for other devices ({', '.join(records)})")
     return records
 
 
-def find(backend: Backend, problem: Problem) -> Tuned | None:
+def find(backend: Backend, gemm: Gemm) -> Tuned | None:
     """The plan that was tuned for this M, or else for the nearest in its bucket."""
     path = file.location()
-    if not (by_device := _records(path)) or problem.x_dtype != problem.out_dtype:
+    if not (by_device := _records(path)) or gemm.x.dtype != gemm.epilogue.out_dtype:
         return None
-    wanted = problem.n, problem.k, *kind_of(problem), backend.name
-    bucket = backend.tuning_bucket(problem.m)
+    # Only this call's device is asked its name: asking a GPU would initialise CUDA.
+    device = file.device_key(gemm.device)
+    if device not in by_device and any(file.is_for(gemm.device, key) for key in by_device):
+        _pass_over(path, f"{path} was tuned for other devices ({', '.join(by_device)})")
+    wanted = gemm.n, gemm.k, *kind_of(gemm), backend.name
+    bucket = backend.tuning_bucket(gemm.m)
     matches = (
         record
-        for record in by_device.get(file.device_key(problem.device), ())
+        for record in by_device.get(device, ())
         if record.key[1:] == wanted and backend.tuning_bucket(record.m) == bucket
     )
-    record = min(matches, key=lambda record: abs(record.m - problem.m), default=None)
+    record = min(matches, key=lambda record: abs(record.m - gemm.m), default=None)
     if record is None:
         return None
     # Only a plan that the back end itself offers is safe to launch.
-    for plan in backend.plans(problem):
+    for plan in backend.plans(gemm):
         if asdict(plan) == record.plan:
             return Tuned(plan, record)
     shape = f"{record.m}x{record.n}x{record.k}"
@@ -71,15 +72,26 @@ def find(backend: Backend, problem: Problem) -> Tuned | None:
     return None
 
 
-def ordered(backends: list[Backend], problem: Problem) -> list[Backend]:
+def ordered(backends: list[Backend], gemm: Gemm) -> list[Backend]:
     """Moves a back end to the front if it was measured to beat the usual first choice."""
-    if not find(backends[0], problem):
+    if not find(backends[0], gemm):
         return backends
-    times = {b: tuned.record.microseconds for b in backends if (tuned := find(b, problem))}
+    times = {b: tuned.record.microseconds for b in backends if (tuned := find(b, gemm))}
     fastest = min(times, key=times.__getitem__)
     return [fastest, *(backend for backend in backends if backend is not fastest)]
 
 
-def prepare(backend: Backend, problem: Problem) -> Multiply:
-    tuned = find(backend, problem)
-    return backend.prepare_plan(problem, tuned.plan) if tuned else backend.prepare(problem)
+def tuned_batch_sizes() -> set[int]:
+    return {record.m for records in _records(file.location()).values() for record in records}
+
+
+def first_plan(backend: Backend, gemm: Gemm) -> Any:
+    tuned = find(backend, gemm)
+    return tuned.plan if tuned else next(iter(backend.plans(gemm)))
+
+
+def prepare(backend: Backend, gemm: Gemm) -> Multiply:
+    if tuned := find(backend, gemm):
+        with contextlib.suppress(RejectedBuildError):  # it was tuned under another compiler
+            return backend.prepare_plan(gemm, tuned.plan)
+    return backend.prepare(gemm)

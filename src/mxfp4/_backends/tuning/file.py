@@ -1,6 +1,6 @@
 """The tuning file: JSON, with a list of records for each kind of device.
 
-{"format": "mxfp4-tuning", "version": 1, "devices": {"NVIDIA H100 ...": [record, ...]}}
+{"format": "mxfp4-tuning", "version": 2, "devices": {"NVIDIA H100 ...": [record, ...]}}
 """
 
 import json
@@ -9,16 +9,21 @@ import os
 import platform
 import uuid
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, get_origin
 
 import torch
+from filelock import FileLock
 
 from mxfp4._core.format import ACTIVATIONS
 
 _FORMAT = "mxfp4-tuning"
-_VERSION = 1
+_VERSION = 2
+# Version 1 differs only in these names of plans' fields, by back end.
+_RENAMED_FIELDS = {
+    "hopper": {"teams": "cta_splits", "shared_factors": "per_token_scales", "strips": "warp_tiles"},
+}
 _CHOICES = {
     "dtype": ("bfloat16", "float16", "float32"),
     "activations": ACTIVATIONS,
@@ -65,7 +70,12 @@ def device_key(device: torch.device) -> str:
     return f"{gpu.name} ({gpu.multi_processor_count} processors)"
 
 
-def _record(entry: dict[str, Any]) -> Record:
+def is_for(device: torch.device, key: str) -> bool:
+    """Whether the key names a device of this one's type."""
+    return key.endswith(" processors)") if device.type == "cuda" else key.startswith(device.type)
+
+
+def _record(entry: dict[str, Any], version: int) -> Record:
     record = Record(**entry)
     for field in fields(record):
         kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
@@ -77,6 +87,9 @@ def _record(entry: dict[str, Any]) -> Record:
             raise ValueError(f"{name} cannot be {entry[name]!r}")
     if not 0 < record.microseconds < math.inf:
         raise ValueError(f"microseconds cannot be {record.microseconds}")
+    if version == 1:
+        names = _RENAMED_FIELDS.get(record.backend, {})
+        return replace(record, plan={names.get(old, old): v for old, v in record.plan.items()})
     return record
 
 
@@ -86,12 +99,13 @@ def read(path: Path) -> Records:
         document = json.loads(path.read_bytes())
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise TuningFileError(f"{path} is not an mxfp4 tuning file")
-        if document["version"] != _VERSION:
+        if (version := document["version"]) not in range(1, _VERSION + 1):
             raise TuningFileError(
-                f"{path} has format version {document['version']!r}, and this release of mxfp4 "
-                f"reads version {_VERSION}"
+                f"{path} has format version {version!r}, and this release of mxfp4 "
+                f"reads versions up to {_VERSION}"
             )
-        return {name: list(map(_record, found)) for name, found in document["devices"].items()}
+        devices = document["devices"].items()
+        return {name: [_record(entry, version) for entry in found] for name, found in devices}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
@@ -102,8 +116,6 @@ def read(path: Path) -> Records:
 
 def add(path: Path, device: str, records: Iterable[Record], force: bool = False) -> None:
     """Keeps all other records. With `force`, a file that cannot be read is replaced."""
-    from filelock import FileLock
-
     path = path.resolve()  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):

@@ -14,6 +14,7 @@ from mxfp4._backends.cpu import build, threads
 from mxfp4._core.errors import BuildError
 from mxfp4._core.integers import ceil_div
 from mxfp4._runtime import cuda_driver, cxx, nvrtc
+from mxfp4._runtime.program import Arguments, Kernel, Launch, macro_options
 from mxfp4._runtime.torch_internals import current_stream
 
 WORD_BYTES = 16
@@ -24,12 +25,19 @@ _OPERANDS_ON_CPU = struct.Struct(f"={threads.TEAM}Qq")
 _FIRST_WITH_DEPENDENT_LAUNCH = (9, 0)
 
 
-def cubin(capability: tuple[int, int]) -> bytes:
-    name = "read_floor.cu"
-    source = (resources.files(__package__) / name).read_text(encoding="utf-8")
-    architecture = "--gpu-architecture=sm_{}{}".format(*capability)
-    macros = f"-DTHREADS={_THREADS}", f"-DTHREAD_WORDS={_THREAD_WORDS}"
-    return nvrtc.compile_cached({name: source}, name, [architecture, *macros])
+class ReadFloorKernel(Kernel):
+    suffix = "cubin"
+
+    @classmethod
+    def of(cls, capability: tuple[int, int]) -> "ReadFloorKernel":
+        architecture = "--gpu-architecture=sm_{}{}".format(*capability)
+        macros = macro_options(threads=_THREADS, thread_words=_THREAD_WORDS)
+        return cls("read_floor", (architecture, *macros))
+
+    def build(self) -> bytes:
+        name = f"{self.name}.cu"
+        source = (resources.files(__package__) / name).read_text(encoding="utf-8")
+        return nvrtc.compile_cached({name: source}, name, self.options)
 
 
 @functools.cache
@@ -53,10 +61,10 @@ def reader(words: int, device: torch.device) -> Callable[[Tensor], object]:
     nvidia = device.type == "cuda" and not torch.version.hip
     if not nvidia or torch.cuda.get_device_capability(device) < _FIRST_WITH_DEPENDENT_LAUNCH:
         return lambda buffer: buffer.view(torch.int32).amax()
-    code = cubin(torch.cuda.get_device_capability(device))
-    function = cuda_driver.Function(code, "read_floor", device.index)
+    kernel = ReadFloorKernel.of(torch.cuda.get_device_capability(device))
+    function = cuda_driver.Function(kernel.build(), kernel.name, device.index)
     grid = ceil_div(words, _THREADS * _THREAD_WORDS), 1, 1
-    launch = cuda_driver.launcher(cuda_driver.Launch(function, grid, _THREADS))
+    launch = cuda_driver.launcher([(function, Launch(kernel, Arguments(()), grid, _THREADS))])
     sink = torch.zeros(1, dtype=torch.int32, device=device)
     return lambda buffer: launch(
         _OPERANDS.pack(buffer.data_ptr(), words, sink.data_ptr()), current_stream(device.index)

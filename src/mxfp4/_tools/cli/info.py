@@ -7,7 +7,8 @@ import torch
 
 import mxfp4
 from mxfp4._backends import BACKENDS, candidates
-from mxfp4._backends.base import Backend, Problem
+from mxfp4._backends.base import Backend
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.tuning import dispatch, file
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime import cache
@@ -42,14 +43,14 @@ def _fault(backend: Backend, device: torch.device) -> str | None:
     return None
 
 
-def _show_plan(problem: Problem) -> None:
-    backend = dispatch.ordered(candidates(None, problem.device), problem)[0]
-    if tuned := dispatch.find(backend, problem):
+def _show_plan(gemm: Gemm) -> None:
+    backend = dispatch.ordered(candidates(None, gemm.device), gemm)[0]
+    if tuned := dispatch.find(backend, gemm):
         plan, record = tuned
         origin = f"{file.location()}, tuned at M = {record.m} ({record.microseconds:.2f} µs)"
     else:
-        plan, origin = next(iter(backend.plans(problem))), "the built-in planner (untuned)"
-    print(f"{problem.m}x{problem.n}x{problem.k} on {problem.device}")
+        plan, origin = next(iter(backend.plans(gemm))), "the built-in planner (untuned)"
+    print(f"{gemm.m}x{gemm.n}x{gemm.k} on {gemm.device}")
     print(f"  plan: {products.describe(backend.name, asdict(plan))}")
     print(f"  from: {origin}")
 
@@ -57,7 +58,7 @@ def _show_plan(problem: Problem) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.shape:
         for shape in parse_shapes(options.shape):
-            _show_plan(products.problem_for(shape, options))
+            _show_plan(products.gemm_for(shape, options))
         return
     print(f"mxfp4 {mxfp4.__version__}, torch {torch.__version__}")
     print(f"Kernel cache: {cache.directory()}")

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import torch
 
 from mxfp4._backends import candidates
-from mxfp4._backends.base import Problem
+from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import ACTIVATIONS
 from mxfp4._tools.bench.suites import Shape
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--dtype",
-        choices=list(_DTYPES),
+        choices=list(DTYPES),
         default="bf16",
         help="of the activations and the output (default: %(default)s)",
     )
@@ -33,12 +33,11 @@ def default_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
 
 
-def problem_for(shape: Shape, options: argparse.Namespace) -> Problem:
+def gemm_for(shape: Shape, options: argparse.Namespace) -> Gemm:
     """With a packed weight, on the default device."""
-    device, dtype = default_device(), _DTYPES[options.dtype]
+    device, dtype = default_device(), DTYPES[options.dtype]
     layout = candidates(None, device)[0].layout
-    w4a4 = options.activations == "mxfp4"
-    return Problem(*shape, device, layout, dtype, "even" if w4a4 else None, out_dtype=dtype)
+    return Gemm.dense(*shape, device, layout, dtype, options.activations)
 
 
 def describe(backend: str, plan: Mapping[str, object]) -> str:

@@ -57,28 +57,28 @@ def _check_file(force: bool) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.candidates < 1:
         raise UsageError(f"--candidates must be at least 1, not {options.candidates}")
-    problems = [products.problem_for(shape, options) for shape in parse_shapes(options.shapes)]
+    gemms = [products.gemm_for(shape, options) for shape in parse_shapes(options.shapes)]
     backends = _backends(options.backend)
     _check_file(options.force)
     path, device = file.location(), file.device_key(products.default_device())
-    entrants = {p: search.candidates(p, backends, options.candidates) for p in problems}
+    entrants = {p: search.candidates(p, backends, options.candidates) for p in gemms}
 
     table = Table("M x N x K", "untuned µs", "tuned µs", "ratio", "winner", title=device)
     ratios = []
     console = Console(stderr=True, highlight=False, markup=False)
     with Progress(console=console, auto_refresh=False) as progress:
         task = progress.add_task("", total=sum(map(len, entrants.values())))
-        for problem in problems:
-            shape = f"{problem.m}x{problem.n}x{problem.k}"
+        for gemm in gemms:
+            shape = f"{gemm.m}x{gemm.n}x{gemm.k}"
             progress.update(task, description=shape, refresh=True)
             outcomes = []
-            for outcome in search.measure(problem, entrants[problem]):
+            for outcome in search.measure(gemm, entrants[gemm]):
                 outcomes.append(outcome)
                 progress.update(task, advance=1, refresh=True)
                 if outcome.fault:
                     name, plan = outcome.candidate.backend.name, asdict(outcome.candidate.plan)
                     console.print(f"{shape}: {products.describe(name, plan)} {outcome.fault}")
-            records = search.winners(problem, outcomes)
+            records = search.winners(gemm, outcomes)
             if not records:
                 raise WrongResultError(f"every plan for {shape} was discarded")
             file.add(path, device, records, options.force)  # so that an interruption loses little

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-Shape = tuple[int, int, int]
+from mxfp4._backends.gpu import GpuBackend
 
 
 class ExportError(Exception):
@@ -16,7 +17,7 @@ class Target:
     entry: str
     # The value of `SOURCES`: the kernels' files by name.
     sources: Callable[[], Mapping[str, str]]
-    # One value of `PLANS`, made of plain tuples, strings and numbers.
-    plan: Callable[[Shape], object]
+    # Its programs become `PLANS`.
+    backend: GpuBackend[Any]
     # In lower case.
     banned_words: tuple[str, ...] = ()

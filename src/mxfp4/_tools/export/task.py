@@ -1,7 +1,7 @@
 """What every exported file does with the leaderboard's input."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +9,14 @@ from torch import Tensor
 from mxfp4._core.format import BLOCK
 from mxfp4._core.integers import round_up
 from mxfp4._core.layouts import SCALE_TILE_BLOCKS, SCALE_TILE_ROWS
-from mxfp4._core.tensor import dense
+from mxfp4._core.memory import ALIGNMENT, dense
+from mxfp4._runtime.launcher import Loader, bind
+from mxfp4._runtime.program import Arguments, Kernel, Launch, Program
+from mxfp4._runtime.torch_internals import allocator
 
-PlanT = TypeVar("PlanT")
+# A Program as literals: its launches, and its scratch buffers. Each launch is its kernel's name
+# and options, its arguments, and the rest of its fields.
+ExportedProgram = tuple[list[tuple[Any, ...]], dict[str, int]]
 # (A, B, B_q, B_shuffle, B_scale_sh)
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 # Of A, B_shuffle and B_scale_sh.
@@ -39,9 +44,36 @@ def run_prepared(prepare: Callable[[Tensor, Tensor, Tensor], Product], data: Inp
     return multiply(dense(a), dense(codes), dense(scales))
 
 
+def product(
+    plans: Mapping[tuple[int, int, int], ExportedProgram],
+    kernel_type: type[Kernel],
+    load: Loader,
+    current_queue: Callable[[int], int],
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+) -> Product:
+    rows, scratch = checked_plan(plans, a, codes, scales)
+    launches = tuple(
+        Launch(kernel_type(name, options), Arguments(*arguments), *rest)
+        for name, options, arguments, *rest in rows
+    )
+    run = bind(Program(launches, scratch), load, a.device, gpu_of(a), current_queue)
+    new_out = allocator((len(a), len(codes)), torch.bfloat16, a.device)
+    row_bytes = a.shape[1] * a.itemsize
+    spacing = row_bytes, row_bytes // ALIGNMENT
+
+    def multiply(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        out = new_out()
+        run(a.data_ptr(), 0, *spacing, codes.data_ptr(), scales.data_ptr(), 0, out.data_ptr())
+        return out
+
+    return multiply
+
+
 def checked_plan(
-    plans: Mapping[tuple[int, int, int], PlanT], a: Tensor, codes: Tensor, scales: Tensor
-) -> PlanT:
+    plans: Mapping[tuple[int, int, int], ExportedProgram], a: Tensor, codes: Tensor, scales: Tensor
+) -> ExportedProgram:
     """The plan for A, B_shuffle and B_scale_sh. Kernels trust their sizes."""
     if a.dtype != torch.bfloat16 or (codes.itemsize, scales.itemsize) != (1, 1):
         raise TypeError("A must be bfloat16, and B_shuffle and B_scale_sh must hold bytes")

@@ -1,0 +1,68 @@
+"""A program: the launches that make up one call on a GPU, as plain data."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+# What a call supplies, in the order that the launcher takes it. Absent tensors have the address 0.
+# x's rows are evenly spaced, and the spacing is given both in bytes and in 16-byte vectors.
+CALL_VALUES = ("x", "x_scales", "row_bytes", "row_vectors", "codes", "scales", "bias", "out")
+
+
+@dataclass(frozen=True)
+class Kernel(ABC):
+    """A function in a back end's kernels/ folder, with all that it is compiled for."""
+
+    name: str
+    options: tuple[Any, ...]
+
+    @property
+    @abstractmethod
+    def suffix(self) -> str:
+        """Of a file that holds the machine code."""
+
+    @abstractmethod
+    def build(self) -> bytes:
+        """The machine code, from the cache if it is there. No GPU is needed."""
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}-{hashlib.sha256(repr(self).encode()).hexdigest()[:8]}.{self.suffix}"
+
+
+def macro_options(**macros: int | str) -> tuple[str, ...]:
+    values = (value if isinstance(value, str) else int(value) for value in macros.values())
+    return tuple(f"-D{name.upper()}={value}" for name, value in zip(macros, values, strict=True))
+
+
+class Arguments(NamedTuple):
+    """Each value is a constant, or the name of one of `CALL_VALUES` or of a scratch buffer."""
+
+    values: tuple[int | str, ...]
+    struct_format: str | None = None  # if the kernel takes them as one struct
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    arguments: Arguments
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int = 0
+    cluster_blocks: int = 1
+
+
+class Program(NamedTuple):
+    launches: tuple[Launch, ...]
+    scratch: dict[str, int]  # the bytes of each buffer that lasts for one call
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        return tuple(launch.kernel for launch in self.launches)
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(self.scratch.values())
+
+    def then(self, other: "Program") -> "Program":
+        return Program(self.launches + other.launches, self.scratch | other.scratch)

@@ -1,0 +1,170 @@
+"""`mxfp4.warm_up` and `mxfp4 compile --model`: afterwards, nothing is built or loaded."""
+
+import logging
+import os
+import pty
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import mxfp4
+from mxfp4._backends import BACKENDS
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.hopper.build import CudaKernel
+from mxfp4._runtime import builders, cache, cuda_driver
+from mxfp4._tools.cli import main
+from tests.hopper.stand_in import stand_in_gpu
+from tests.support import MODES, answer, assert_right
+
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture
+def built(monkeypatch, tmp_path):
+    """The names of what is compiled. The cache is real and empty, but no compiler runs."""
+    names = []
+
+    def build(_, name):
+        names.append(name)
+        return cache._BUILT + b"code"
+
+    monkeypatch.setenv("MXFP4_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "_build", build)
+    return names
+
+
+@pytest.fixture
+def loaded(built):
+    with stand_in_gpu() as kernels:
+        yield kernels
+
+
+def zero_weight(n, k):
+    return mxfp4.nn.Linear(k, n).weight
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"activations": "unquantized", "dtype": torch.float16},
+        {"out_dtype": torch.float32, "rule": "rceil", "bias_dtype": torch.bfloat16},
+    ],
+    ids=str,
+)
+def test_no_call_on_a_weight_builds_or_loads_afterwards(built, loaded, options):
+    weights = [zero_weight(1280, 1024), zero_weight(96, 2880).unpack()]
+    mxfp4.warm_up(weights, 700, **options)
+    assert len(built) == len(set(built)) == len(set(loaded)) > len(weights)
+    built.clear(), loaded.clear()
+    options = dict(options)
+    dtype, bias_dtype = options.pop("dtype", torch.bfloat16), options.pop("bias_dtype", None)
+    for weight in weights:
+        n, k = weight.shape
+        x, bias = torch.empty(700, k, dtype=dtype), bias_dtype and torch.empty(n, dtype=bias_dtype)
+        for m in range(1, 701):
+            mxfp4.linear(x[:m], weight, bias, **options)
+    assert (built, loaded) == ([], [])
+
+
+def test_layers_bring_their_own_mode_bias_and_rotation(built, loaded):
+    model = torch.nn.Sequential(
+        mxfp4.nn.Linear(256, 512, rotation="hadamard32"),
+        torch.nn.ReLU(),
+        mxfp4.nn.Linear(512, 64, bias=False, activations="unquantized"),
+    )
+    mxfp4.warm_up(model, max_tokens=200)
+    built.clear(), loaded.clear()
+    for m in range(1, 201):
+        model(torch.empty(1, m, 256, dtype=torch.bfloat16))
+    assert (built, loaded) == ([], [])
+    model(torch.empty(1, 256, dtype=torch.float16))
+    assert built
+    assert loaded
+
+
+@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("name", ["hopper", "gfx950", "triton"])
+def test_the_batches_of_a_planning_bucket_share_their_kernels(name, activations):
+    backend = BACKENDS[name]
+    chip, gemm = next(iter(backend.targets.values())), Gemm.dense(1, 2880, 4096, CUDA)
+    gemm = replace(gemm, x=Gemm.dense(1, 1, 32, CUDA, activations=activations).x)
+    sizes = backend.batch_sizes(9000)
+    assert sizes[-1] == 9000
+    for before, last in zip([0, *sizes], sizes, strict=False):
+        batches = (replace(gemm, m=m) for m in (before + 1, (before + 1 + last) // 2, last))
+        assert len({backend.likely_kernels(batch, chip) for batch in batches}) == 1
+
+
+def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 2}
+    config = transformers.Qwen2Config(
+        **sizes, num_key_value_heads=1, num_hidden_layers=1, vocab_size=32, dtype=torch.float16
+    )
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "float")
+    folder = str(tmp_path / "mxfp4")
+    assert main(["convert", str(tmp_path / "float"), folder, "--rotation", "hadamard32"]) == 0
+    model = mxfp4.from_pretrained(folder)
+    assert main(["compile", "--target", "sm_90", "--model", folder, "--max-tokens", "300"]) == 0
+    built.clear()
+    with stand_in_gpu() as loaded:
+        mxfp4.warm_up(model, 300, torch.float16)
+        kernels = BACKENDS["hopper"].trial_kernels(132)
+        builders.fill_cache(kernels)
+    assert len(loaded) > 10
+    assert built == []
+
+
+def test_compiling_into_a_cache_that_cannot_be_written_fails(built, capsys):
+    cache.directory().write_text("a file is in the way")
+    assert main(["compile", "--target", "sm_90"]) == 1
+    assert str(cache.directory()) in capsys.readouterr().err
+
+
+def test_progress_shows_only_on_a_terminal(built, capfd, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    builders.fill_cache([CudaKernel.of("shuffle")])
+    assert capfd.readouterr() == ("", "")
+    screen, terminal = pty.openpty()
+    with open(terminal, "w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        builders.fill_cache([CudaKernel.of("shuffle")])
+        assert b"Building mxfp4 kernels" in os.read(screen, 4096)
+    os.close(screen)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"model": torch.nn.Linear(32, 32)}, ValueError, "no MXFP4 weight"),
+        ({"model": mxfp4.nn.Linear(32, 32, device="meta")}, ValueError, "no MXFP4 weight"),
+        ({"model": torch.zeros(32, 32)}, TypeError, "not a Tensor"),
+        ({"model": "model.safetensors"}, TypeError, "not a str"),
+        ({"max_tokens": 0}, ValueError, "max_tokens"),
+        ({"dtype": torch.int8}, TypeError, "dtype"),
+        ({"activations": "int8"}, ValueError, "activations"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        mxfp4.warm_up(**{"model": zero_weight(32, 32)} | arguments)
+
+
+def test_on_the_real_device(caplog, monkeypatch):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x = torch.randn(300, 1184, device=device).bfloat16()
+    weight = mxfp4.pack(mxfp4.quantize(torch.randn(336, 1184, device=device)))
+    mxfp4.warm_up(weight, 300)
+
+    monkeypatch.setattr(cuda_driver, "Function", lambda *_: pytest.fail("a kernel was loaded"))
+    with caplog.at_level(logging.INFO, "mxfp4.build"):
+        if x.is_cuda:
+            torch.cuda._sleep(1 << 31)  # still running unless a call synchronises
+        results = [mxfp4.linear(x[:m], weight) for m in range(1, 301, 7)]
+        assert not (x.is_cuda and torch.cuda.current_stream().query())
+    assert not caplog.records
+    for result in results:
+        assert_right(result, answer(x[: len(result)], weight))
