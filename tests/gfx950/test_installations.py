@@ -14,7 +14,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends.gfx950 import build
-from mxfp4._backends.gfx950.plans import quantize_step
+from mxfp4._backends.gfx950.plans import quantize_program
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime import hip_clang, hip_runtime
 from tests.gfx950.emulator import Kernel
@@ -62,7 +62,7 @@ def test_the_compiler_of_amds_wheels(tools, monkeypatch, tmp_path, found_by):
     if variable := {"MXFP4_CLANG": "amdclang", "ROCM_PATH": str(root)}.get(found_by):
         monkeypatch.setenv(found_by, variable)
 
-    options = quantize_step(torch.bfloat16, 1, 32, shuffled=False).kernel.options
+    options = quantize_program(torch.bfloat16, 1, 32, "even").kernels[0].options
     code = hip_clang.compile_hip(build.sources(), "quantize.hip", options)
     assert Kernel(code, "quantize").name == "quantize"
     assert hip_clang.toolchain().clang[0].startswith(str(tmp_path))

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Rule
 from mxfp4._core.memory import ALIGNMENT, dense
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
-from mxfp4._runtime.launcher import Start, bind
+from mxfp4._runtime.launcher import Run, Start, bind
 from mxfp4._runtime.program import Kernel, Launch, Program
 from mxfp4._runtime.torch_internals import current_stream
 
@@ -125,8 +125,10 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
                 x_scales = x.scales.contiguous()
                 x_scales_address = x_scales.data_ptr()
                 x, row_bytes = self._aligned_rows(x.codes)
-            elif not x.is_contiguous() or x.data_ptr() % ALIGNMENT:
+                x_address = x.data_ptr()
+            elif (x_address := x.data_ptr()) % ALIGNMENT or not x.is_contiguous():
                 x, row_bytes = self._aligned_rows(x)
+                x_address = x.data_ptr()
             codes, scales = weight._codes, weight._scales
             if not is_shuffled:
                 codes, scales = dense(codes), scales.contiguous()
@@ -134,14 +136,16 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
                 bias = bias.contiguous()
                 bias_address = bias.data_ptr()
             run(
-                x.data_ptr(),
-                x_scales_address,
-                row_bytes,
-                row_bytes // ALIGNMENT,
-                codes.data_ptr(),
-                scales.data_ptr(),
-                bias_address,
-                out.data_ptr(),
+                (
+                    x_address,
+                    x_scales_address,
+                    row_bytes,
+                    row_bytes // ALIGNMENT,
+                    codes.data_ptr(),
+                    scales.data_ptr(),
+                    bias_address,
+                    out.data_ptr(),
+                )
             )
 
         return multiply
@@ -152,15 +156,15 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         rows, row_bytes = self._aligned_rows(x)
         codes, scales = (x.new_empty((*leading, k // per), dtype=torch.uint8) for per in (2, BLOCK))
         outputs = codes.data_ptr(), scales.data_ptr(), 0, 0
-        run(rows.data_ptr(), 0, row_bytes, row_bytes // ALIGNMENT, *outputs)
+        run((rows.data_ptr(), 0, row_bytes, row_bytes // ALIGNMENT, *outputs))
         return MXFP4Tensor(codes, scales)
 
     def _bind_quantizer(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, device: torch.device
-    ) -> Callable[..., None]:
+    ) -> Run:
         return self._bind(self.quantize_program(dtype, rows, k, rule, self.chip(device)), device)
 
-    def _bind(self, program: Program, device: torch.device) -> Callable[..., None]:
+    def _bind(self, program: Program, device: torch.device) -> Run:
         return bind(program, self.load, device, self.gpu_index(device), current_stream)
 
     def _aligned_rows(self, tensor: Tensor) -> tuple[Tensor, int]:

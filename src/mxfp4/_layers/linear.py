@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Activations, Rule
@@ -27,7 +28,7 @@ def check_options(activations: object, rule: object, rotation: object) -> None:
 
 def autocast(x: Tensor) -> Tensor:
     """x as `torch.nn.Linear` would take it, so that the output has the expected type."""
-    if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor):
+    if not isinstance(x, Tensor):
         return x
     kind = x.device.type
     if x.dtype in FLOAT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
@@ -149,13 +150,15 @@ class Linear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # Module.__getattr__ would cost several times this look-up.
-        return self._multiply(autocast(x), self._parameters["bias"], None)
+        return self._multiply(x, self._parameters["bias"], None)
 
     def _epilogue(self, dtype: torch.dtype) -> tuple[Tensor | None, torch.dtype | None]:
         """The `bias` and `out_dtype` of this layer's product, for input of this type."""
         return self.bias, None
 
     def _multiply(self, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+        if _is_any_autocast_enabled():
+            x = autocast(x)
         if is_dynamo_compiling() or self._buffers_were_swapped():
             # Traced as buffers, or CUDA graphs would copy the weight in before every replay.
             storage = self._codes, self._scales

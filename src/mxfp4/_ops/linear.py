@@ -1,12 +1,12 @@
 """The dense product. A call goes one way: check, plan, launch."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from mxfp4._backends import candidates
 from mxfp4._backends.base import Multiply
 from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Activations, Rule
@@ -19,11 +19,9 @@ _MOST_PREPARED_CALLS = 8192
 _MOST_VARIANTS = 8
 
 
-class _PreparedCall(NamedTuple):
-    recognizes: Callable[..., bool]  # the tensors of a call that it can serve
-    new_out: Callable[[], Tensor]
-    multiply: Multiply
-    gemm: Gemm
+# What recognises a call's tensors, what allocates its result, and what multiplies. Plain tuples
+# unpack faster than named ones.
+_PreparedCall = tuple[Callable[[tuple[Tensor, ...]], bool], Callable[[], Tensor], Multiply, Gemm]
 
 
 # Checks and plans never depend on a tensor's contents, so each kind of call pays for them once.
@@ -56,25 +54,34 @@ def linear(
     """
     if is_dynamo_compiling():
         return dispatched.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
+    # Every eager call pays for each line from here on.
     try:
         tensors: tuple[Tensor, ...]
         if isinstance(x, MXFP4Tensor):
-            x_kind: object = x._signature
+            shape: object = x._signature
             tensors = x._codes, x._scales, weight._codes, weight._scales
         else:
-            x_kind, tensors = x.shape, (x, weight._codes, weight._scales)
+            shape, tensors = x.shape, (x, weight._codes, weight._scales)
         if bias is not None:
             tensors += (bias,)
         if out is not None:
             tensors += (out,)
-        kind = x_kind, weight._signature, bias is None, out is None
-        key: object = kind, activations, rule, out_dtype, backend
-        variants = _prepared.get(key, ())
-    except (AttributeError, TypeError, RuntimeError):  # the checks will say what is wrong
-        key, variants = None, ()
+        key = (
+            shape,
+            weight._signature,
+            bias is None,
+            out is None,
+            activations,
+            rule,
+            out_dtype,
+            backend,
+        )
+        variants = _prepared[key]
+    except (KeyError, AttributeError, TypeError, RuntimeError):  # the checks find any fault
+        variants = ()
 
     for recognizes, new_out, multiply, _ in variants:  # noqa: B007 (they are used below)
-        if recognizes(*tensors):
+        if recognizes(tensors):
             break
     else:
         if routing.needs_operator(_named_tensors(x, weight, bias, out)):
@@ -85,21 +92,38 @@ def linear(
         out_shape = (*x.shape[:-1], gemm.n)
         if out is not None:
             checks.check_out(out, out_shape, gemm)
-        known = (variant.multiply for variant in variants if variant.gemm == gemm)
-        multiply = next(known, None) or planning.prepare(gemm, backend)
-        new_out = allocator(out_shape, gemm.epilogue.out_dtype, gemm.device)
-        if len(_prepared) >= _MOST_PREPARED_CALLS:
-            _prepared.clear()
-        call = _PreparedCall(routing.recognizer(*tensors), new_out, multiply, gemm)
-        _prepared[key] = (call, *variants)[:_MOST_VARIANTS]
+        candidates(backend, gemm.device)  # which checks the name
+        _, new_out, multiply, _ = _prepare(key, tensors, gemm, out_shape, backend)
 
-    if out is not None and _can_write_directly(out, tensors[:-1]):
+    if out is None:
+        result = new_out()
+        multiply(x, weight, bias, result)
+        return result
+    if _can_write_directly(out, tensors[:-1]):
         multiply(x, weight, bias, out)
         torch.autograd.graph.increment_version(out)
         return out
     result = new_out()
     multiply(x, weight, bias, result)
-    return result if out is None else out.copy_(result)
+    return out.copy_(result)
+
+
+def _prepare(
+    key: object,
+    tensors: tuple[Tensor, ...],
+    gemm: Gemm,
+    out_shape: tuple[int, ...],
+    backend: str | None,
+) -> _PreparedCall:
+    variants = _prepared.get(key, ())
+    known = (multiply for _, _, multiply, product in variants if product == gemm)
+    multiply = next(known, None) or planning.prepare(gemm, backend)
+    new_out = allocator(out_shape, gemm.epilogue.out_dtype, gemm.device)
+    call = routing.recognizer(tensors), new_out, multiply, gemm
+    if len(_prepared) >= _MOST_PREPARED_CALLS:
+        _prepared.clear()
+    _prepared[key] = (call, *variants)[:_MOST_VARIANTS]
+    return call
 
 
 def _named_tensors(x: object, weight: object, bias: object, out: object) -> dict[str, object]:

@@ -61,20 +61,20 @@ def needs_operator(tensors: Mapping[str, object]) -> bool:
     return any(map(keys.has, _DISPATCHED_KEYS))
 
 
-def recognizer(*tensors: Tensor) -> Callable[..., bool]:
+def recognizer(tensors: tuple[Tensor, ...]) -> Callable[[tuple[Tensor, ...]], bool]:
     """A test for tensors that can go directly to a kernel because these have, and are like them.
 
     It compares classes, types, devices, sizes, strides and dispatch keys, the thread's included.
     """
-    are_alike, extents = tensor_guard(*tensors), tuple(map(extent, tensors))
+    are_alike, extents = tensor_guard(*tensors), tuple(enumerate(map(extent, tensors)))
     requires_grad = any(tensor.requires_grad for tensor in tensors)
 
-    def recognizes(*others: Tensor) -> bool:
+    def recognizes(others: tuple[Tensor, ...]) -> bool:
         # The guard is blind to dispatch modes and to tangents.
         if not are_alike(*others) or _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
             return False
-        for tensor, nbytes in zip(others, extents):  # noqa: B905 (the guard has counted them)
-            if tensor.untyped_storage().nbytes() < nbytes:
+        for index, nbytes in extents:
+            if others[index].untyped_storage().nbytes() < nbytes:
                 return False
         return not (requires_grad and torch.is_grad_enabled())
 

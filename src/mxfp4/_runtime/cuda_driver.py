@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_char_p, c_int, c_void_p
 from typing import Any
@@ -91,6 +92,17 @@ def _config(launch: Launch, stream: int) -> bytes:
     return _LAUNCH_CONFIG.pack(*shape, stream, ctypes.addressof(attributes), count)
 
 
+class _Parameters(threading.local):
+    """A kernel's list of one parameter. Filling it takes a fraction of the time of making it."""
+
+    def __init__(self) -> None:
+        parameter = c_char_p()
+        self.of_thread = parameter, byref(parameter)
+
+
+_parameters = _Parameters()
+
+
 def launcher(launches: Iterable[tuple[Function, Launch]]) -> Callable[[bytes, int], None]:
     """A function of (argument, stream) that makes the launches in turn. Any thread may call it.
 
@@ -107,7 +119,8 @@ def launcher(launches: Iterable[tuple[Function, Launch]]) -> Callable[[bytes, in
             configured = by_stream[stream] = [
                 (_config(launch, stream), function.pointer, function) for function, launch in loaded
             ]
-        arguments = byref(c_char_p(argument))
+        parameter, arguments = _parameters.of_thread
+        parameter.value = argument
         for config, pointer, function in configured:
             # The driver refuses a function from another context than the current one. That happens
             # when another device is selected, or when this thread has not used CUDA yet.

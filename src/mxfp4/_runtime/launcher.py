@@ -7,10 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mxfp4._runtime.program import CALL_VALUES, Launch, Program
 from mxfp4._runtime.torch_internals import allocator
 
+# Runs a program, given the values that `CALL_VALUES` names.
+Run = Callable[[tuple[int, ...]], None]
 # Makes some launches in turn, given their packed arguments and the handle of a queue.
 Start = Callable[[Any, int], None]
 # Builds and loads launches that share their arguments, for the GPU of this index.
@@ -23,8 +26,8 @@ def bind(
     device: torch.device,
     gpu: int,
     current_queue: Callable[[int], int],
-) -> Callable[..., None]:
-    """Loads all that the program needs. The result takes `CALL_VALUES`, and only launches."""
+) -> Run:
+    """Loads all that the program needs. The result only launches."""
     given = (value for launch in program.launches for value in launch.arguments.values)
     constants = tuple({value for value in given if not isinstance(value, str)})
     order = [*CALL_VALUES, *constants, *program.scratch]
@@ -40,14 +43,13 @@ def bind(
 
     # Every eager call pays for each line here. Scratch buffers stay alive until the launch, after
     # which torch's allocator hands their memory only to later work on the same queue.
-    def run(*values: int) -> None:
+    def run(values: tuple[int, ...]) -> None:
         values += constants
-        buffers = []
+        buffers: tuple[Tensor, ...] = ()
         for allocate in allocators:
-            buffers.append(buffer := allocate())
-            values += (buffer.data_ptr(),)
-        queue = current_queue(gpu)
+            buffer = allocate()
+            buffers, values = buffers + (buffer,), values + (buffer.data_ptr(),)  # noqa: RUF005
         for select, pack, start in steps:
-            start(pack(*select(values)), queue)
+            start(pack(*select(values)), current_queue(gpu))
 
     return run
