@@ -1,7 +1,10 @@
 """What `mxfp4 bench` times, and on which inputs. No test here depends on a time."""
 
 import json
+import re
 import sys
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,7 +12,9 @@ from matplotlib.figure import Figure
 
 import mxfp4
 from mxfp4._backends import BACKENDS
-from mxfp4._tools.bench import chart, clocks, contestants, peak, run, suites
+from mxfp4._core.format import ACTIVATIONS
+from mxfp4._tools.bench import chart, clocks, contestants, peak, run, suites, workload
+from mxfp4._tools.bench.entries import Setting
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.cli import main
 
@@ -67,6 +72,11 @@ def names_in(figures):
         ("--suite decode", {"mxfp4": "mxfp4", "mxfp4 W4A16": "unquantized"}),
         ("--suite decode --activations unquantized", {"mxfp4 W4A16": "unquantized"}),
         ("--suite ranked", {"mxfp4": "mxfp4"}),
+        ("--suite layers", {contestants.OURS[mode]: mode for mode in ACTIVATIONS}),
+        (
+            "--suite ranked --activations unquantized mxfp4",
+            {"mxfp4 W4A16": "unquantized", "mxfp4": "mxfp4"},
+        ),
     ],
 )
 def test_suites_and_their_modes(bench, timed_calls, monkeypatch, arguments, ours):
@@ -77,6 +87,122 @@ def test_suites_and_their_modes(bench, timed_calls, monkeypatch, arguments, ours
     assert figures["ratios_to"] == next(iter(ours))
     assert {call["activations"] for call in timed_calls} == set(ours.values())
     assert not figures["notes"]
+
+
+def test_the_layers_are_those_of_the_published_models():
+    llama_8b = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+    qwen_32b = [(10240, 5120), (5120, 8192), (51200, 5120), (5120, 25600)]
+    an_eighth_of_llama_70b = [(1280, 8192), (8192, 1024), (7168, 8192), (8192, 3584)]
+    gpt_oss = [(5120, 2880), (2880, 4096)]
+    assert suites.SUITES["layers"] == [
+        (m, n, k)
+        for n, k in llama_8b + qwen_32b + an_eighth_of_llama_70b + gpt_oss
+        for m in (1, 24, 96, 160, 288, 544, 1100, 2200)
+    ]
+
+
+def test_a_choice_of_contestants_and_batches(bench, timed_calls):
+    figures = bench("--shapes 1x32x64 5x32x64 3x32x64 --min-m 3 --float32 --peers torch-bf16")
+    assert [entry["shape"] for entry in figures["shapes"]] == [[5, 32, 64], [3, 32, 64]]
+    assert names_in(figures) == ["mxfp4", "mxfp4 float32", "torch bf16"]
+    seen = {(len(call["x"]), call["out_dtype"]) for call in timed_calls}
+    assert seen == {(m, dtype) for m in (3, 5) for dtype in (None, torch.float32)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--peers nobody", "these are: torch-bf16"),
+        ("--min-m 257", "the largest M is 256"),
+        ("--backend cpu --clocks graph", "--clocks is for GPUs"),
+        ("--peers read-floor --plot", "add that to --peers"),
+    ],
+)
+def test_choices_that_cannot_be_met(capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *arguments.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_the_legend_explains_every_column(capsys):
+    assert main(["bench", "--shapes", "2x32x64", "--activations", "all", "--float32"]) == 0
+    legend, _, tables = capsys.readouterr().out.partition("M x N x K")
+    columns = re.split(r"\s{2,}", tables.splitlines()[0].strip())
+    assert len(columns) >= 5
+    for name in columns:
+        assert re.search(rf"^{name} {{2,}}\w", legend, re.MULTILINE), name
+
+
+def test_a_run_that_is_cut_short_keeps_its_figures_and_the_last_runs(monkeypatch, tmp_path):
+    path, partial = tmp_path / "run.json", tmp_path / "run.json.partial"
+    path.write_text("an earlier run")
+    arguments = ["bench", "--shapes", "1x32x64", "2x32x64", "--json", str(path)]
+
+    def product(x):
+        if len(x) == 2:
+            raise KeyboardInterrupt
+
+    peer = contestants.Contestant("rival", lambda inputs: contestants.Entry([product]), None)
+    with monkeypatch.context() as interrupted:
+        interrupted.setattr(contestants, "peers", lambda device: [peer])
+        assert main([*arguments, "--backend", "cpu"]) == 130
+    shapes = json.loads(partial.read_text())["shapes"]
+    assert [list(entry["clocks"]["wall"]) for entry in shapes] == [["mxfp4", "rival"], []]
+    assert path.read_text() == "an earlier run"
+    assert main(arguments) == 0
+    assert json.loads(path.read_text())["peak"]
+    assert not partial.exists()
+
+
+def test_a_wrong_result_of_ours_gets_no_time_and_spares_other_shapes(monkeypatch, capsys, tmp_path):
+    def wrong_for_one_token(activations, out_dtype, inputs):
+        return contestants.Entry([lambda x: mxfp4.linear(x, inputs.weight) + (len(x) == 1)])
+
+    monkeypatch.setattr(contestants, "_ours", wrong_for_one_token)
+    assert main(["bench", "--shapes", "1x32x64", "2x32x64", "--json", str(tmp_path / "a")]) == 1
+    assert "error: mxfp4 on 1x32x64: its result differs" in capsys.readouterr().err
+    (partial,) = tmp_path.iterdir()
+    rows = [next(iter(s["clocks"].values())) for s in json.loads(partial.read_text())["shapes"]]
+    assert ["mxfp4" in row for row in rows] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("contestant", "dtype", "allowed", "refused"),
+    [
+        (contestants.ours("fp8"), torch.float32, 9e-4, 1.1e-3),
+        (contestants.ours("fp8"), torch.bfloat16, 5e-4, 2e-3),
+        (contestants.ours("mxfp4"), torch.float32, 9e-5, 1.1e-4),
+        (contestants.Contestant("rival", None, "unquantized"), torch.float32, 9e-3, 1.1e-2),
+        (contestants.Contestant("rival", None, "mxfp4", "", True), torch.float32, 0.05, 0.08),
+    ],
+)
+def test_how_far_a_result_may_be_from_the_reference(contestant, dtype, allowed, refused):
+    expected = torch.randn(64, 64)
+
+    def fault(error):
+        return workload.fault(contestant, (expected * (1 + error)).to(dtype), expected, False)
+
+    assert not fault(allowed)
+    assert fault(refused)
+    assert fault(float("nan"))
+    assert "shape" in workload.fault(contestant, expected[:1], expected, False)
+
+
+def test_the_in_model_clock_takes_off_the_norms(monkeypatch):
+    """On this clock a norm takes 3 µs, and a product 5."""
+    x, seen = 7 * torch.randn(4, 64), []
+
+    def graph(calls):
+        before = len(seen)
+        for call in calls:
+            call()
+        return 3 + 5 * (len(seen) - before) / len(calls)
+
+    monkeypatch.setattr(clocks, "graph", graph)
+    assert clocks.in_model([lambda x, i=i: seen.append((i, x)) for i in range(3)], x) == 5
+    assert [copy for copy, _ in seen] == [0, 1, 2]
+    for _, normed in seen:
+        torch.testing.assert_close(normed, x / x.square().mean(1, keepdim=True).sqrt())
 
 
 def test_a_suite_excludes_shapes(capsys):
@@ -93,12 +219,14 @@ def test_outlier_channels(bench, timed_calls, flag, large_channels):
 
 @pytest.mark.parametrize("mode", ["mxfp4", "unquantized"])
 @pytest.mark.parametrize("flag", ["", "--outliers"])
-def test_a_slightly_wrong_result_of_ours_stops_the_run(monkeypatch, capsys, mode, flag):
+def test_a_slightly_wrong_result_of_ours_fails_the_run(monkeypatch, capsys, mode, flag):
     """An error of 0.1% passes the leaderboard's test, but breaks the accuracy contract."""
 
-    def slightly_wrong(activations, inputs):
-        x, weight = inputs.x.float(), inputs.weight
-        return contestants.Entry([lambda: 1.001 * mxfp4.linear(x, weight, activations=activations)])
+    def slightly_wrong(activations, out_dtype, inputs):
+        def product(x):
+            return 1.001 * mxfp4.linear(x.float(), inputs.weight, activations=activations)
+
+        return contestants.Entry([product])
 
     monkeypatch.setattr(contestants, "_ours", slightly_wrong)
     assert main(f"bench --shapes 4x32x64 --activations {mode} {flag}".split()) == 1
@@ -158,15 +286,24 @@ def peers_on_amd(monkeypatch):
     for name in aiter_modules():
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    yield lambda: [c for c in contestants.available(torch.device("cuda")) if c.name == "aiter"]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 5))
+    yield lambda: [c for c in contestants.peers(torch.device("cuda")) if c.name == "aiter"]
     for name in aiter_modules():
         del sys.modules[name]
 
 
 def beside_ours(peer, shapes):
-    cpu = torch.device("cpu")
-    entrants = [contestants.available(cpu)[0], peer]
-    return run.run(shapes, entrants, cpu, lambda *_: None, contestants.Setting())
+    entrants = [contestants.ours("mxfp4"), peer]
+    return run.run(shapes, entrants, torch.device("cpu"), Mock(), Setting())
+
+
+def test_a_peer_that_does_not_compile_for_one_shape_is_timed_on_the_others():
+    shapes, (baseline, *_) = [(1, 16, 64), (2, 16, 64)], contestants.peers(torch.device("cpu"))
+    peer = replace(baseline, build=lambda shapes, device: {shapes[0]: RuntimeError("no tile")})
+    results = beside_ours(peer, shapes)
+    assert list(results.times["wall"]["torch bf16"]) == shapes[1:]
+    assert results.notes == ["torch bf16 on 1x16x64: RuntimeError: no tile"]
+    assert list(results.row("wall", None)) == ["mxfp4"]
 
 
 def test_aiter_is_a_peer_unless_it_is_our_drop_in(peers_on_amd, monkeypatch):

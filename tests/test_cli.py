@@ -2,7 +2,6 @@ import json
 import statistics
 
 import pytest
-import torch
 
 import mxfp4
 from mxfp4._tools.bench import clocks, contestants
@@ -76,11 +75,10 @@ def test_bench_writes_files(capsys, tmp_path):
 
 def _with_wrong(name, monkeypatch):
     def wrong(inputs):
-        return contestants.Entry([lambda: mxfp4.linear(inputs.x, inputs.weight) + 1])
+        return contestants.Entry([lambda x: mxfp4.linear(x, inputs.weight) + 1])
 
-    others = [c for c in contestants.available(torch.device("cpu")) if c.name != name]
-    entrants = [*others, contestants.Contestant(name, wrong, activations="mxfp4")]
-    monkeypatch.setattr(contestants, "available", lambda device, modes: entrants)
+    entrant = contestants.Contestant(name, wrong, activations="mxfp4")
+    monkeypatch.setattr(contestants, "peers", lambda device: [entrant])
 
 
 def test_bench_refuses_to_time_our_wrong_result(monkeypatch, capsys):

@@ -1,5 +1,6 @@
 """Draws results beside the roofline."""
 
+import itertools
 from pathlib import Path
 
 from matplotlib.axes import Axes
@@ -7,19 +8,22 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from mxfp4._tools.bench.contestants import BASELINE, FLOOR, OURS
-from mxfp4._tools.bench.report import CLOCK_TITLES, conditions, shape_label
+from mxfp4._tools.bench.report import CLOCK_TITLES, conditions
 from mxfp4._tools.bench.results import Results
+from mxfp4._tools.bench.suites import shape_label
 
-_CHARTED_CLOCKS = ("graph", "cold", "wall", "dram")
+_CHARTED_CLOCKS = ("graph", "in-model", "cold", "wall", "dram")
 _ROOFLINE = "roofline"
 _COLOURS = {
     OURS["mxfp4"]: "#d9480f",
+    OURS["fp8"]: "#c2255c",
     OURS["unquantized"]: "#f59f00",
     BASELINE: "#868e96",
     _ROOFLINE: "black",
 }
-_PEER_COLOURS = ("#1c7ed6", "#2f9e44", "#7048e8")
+_PEER_COLOURS = ("#1c7ed6", "#2f9e44", "#7048e8", "#0c8599", "#8d6e63", "#94d82d")
 _GROUP_WIDTH = 0.8
+_LEGEND_COLUMNS = 5
 _LEAST_SWEEP_SHAPES = 3
 _OPERATIONS_PER_US_IN_A_TERA = 1e6
 
@@ -33,7 +37,7 @@ def _row(results: Results, clock: str, index: int) -> dict[str, float]:
 
 
 def _colours(results: Results, clock: str) -> dict[str, str]:
-    peers = iter(_PEER_COLOURS)
+    peers = itertools.cycle(_PEER_COLOURS)
     names = (name for name in results.times[clock] if name != FLOOR)
     return {name: _COLOURS.get(name) or next(peers) for name in names}
 
@@ -84,6 +88,7 @@ def _draw_sweep(time_axes: Axes, speed_axes: Axes, results: Results, clock: str)
 
 def save(results: Results, path: Path) -> None:
     """Lines over M if the shapes differ in nothing else, and otherwise a group of bars for each."""
+    assert results.peak, "the run has not finished"
     clocks = [clock for clock in _CHARTED_CLOCKS if clock in results.times]
     shapes = results.shapes
     is_sweep = len(shapes) >= _LEAST_SWEEP_SHAPES and len({shape[1:] for shape in shapes}) == 1
@@ -103,5 +108,6 @@ def save(results: Results, path: Path) -> None:
             axes.spines[["top", "right"]].set_visible(False)
 
     handles, labels = grid[0][0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    columns = min(len(labels), _LEGEND_COLUMNS)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     figure.savefig(path, dpi=130)

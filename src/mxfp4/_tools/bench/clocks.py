@@ -5,18 +5,24 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from mxfp4._core.integers import ceil_div
 
 Call = Callable[[], object]
+Product = Callable[[Tensor], object]  # multiplies the given activations by its own weight
+
+GPU_CLOCKS = ("graph", "in-model", "cold", "host")
 
 _ROTATED_BYTES = 160_000_000
 _MOST_COPIES = 256
 _LEAST_GRAPH_CALLS = 16
 _GRAPH_REPLAYS = 9
+_NORM_EPSILON = 1e-5
 _COLD_CALLS = 40
 _FLUSH_BYTES = 1 << 30
 _WALL_SECONDS = 0.25
@@ -69,6 +75,22 @@ def graph(calls: Sequence[Call]) -> float:
             call()
     captured.replay()
     return statistics.median(_span(captured.replay) for _ in range(_GRAPH_REPLAYS)) / len(calls)
+
+
+def in_model(products: Sequence[Product], x: Tensor) -> float:
+    """The µs that a product adds to a CUDA graph in which each one follows an RMS norm of x.
+
+    On the graph clock a product can overlap its own previous call, which a model does not allow.
+    """
+    gain = x.new_ones(x.shape[-1])
+    norm = partial(torch.nn.functional.rms_norm, x, gain.shape, gain, _NORM_EPSILON)
+
+    def after_norm(product: Product) -> Call:
+        return lambda: product(norm())
+
+    # As many norms as products, so that the cost of launching the graph cancels too.
+    norms_alone = graph([norm] * len(products))
+    return graph([after_norm(product) for product in products]) - norms_alone
 
 
 def cold(call: Call) -> float:

@@ -1,9 +1,7 @@
 """What the benchmark times: our product, its peers and the read floor."""
 
 import importlib.util
-import json
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,37 +12,20 @@ import mxfp4
 from mxfp4 import leaderboard
 from mxfp4._backends import candidates
 from mxfp4._core.format import Activations
-from mxfp4._tools.bench import clocks, read_floor
-from mxfp4._tools.bench.clocks import Call
+from mxfp4._tools.bench import cublas_fp8, humming_peer, read_floor
+from mxfp4._tools.bench.clocks import Product
+from mxfp4._tools.bench.entries import Entry, Inputs, over_copies
+from mxfp4._tools.bench.suites import Shape
 
-OURS: dict[Activations, str] = {"mxfp4": "mxfp4", "unquantized": "mxfp4 W4A16"}
+OURS = {"mxfp4": "mxfp4", "fp8": "mxfp4 W4A8", "unquantized": "mxfp4 W4A16"}
 BASELINE = "torch bf16"
 FLOOR = "read floor"
 
-
-@dataclass(frozen=True)
-class Setting:
-    backend: str | None = None  # ours, or None for the fastest
-    outliers: bool = False  # whether a few channels of x are far larger than the rest
-    dram: bool = False  # whether a CPU is also timed with the weights out of its caches
-
-
-@dataclass(frozen=True)
-class Inputs:
-    x: Tensor
-    weight: mxfp4.MXFP4Tensor
-    setting: Setting
-
-    def copies(self, weight_bytes: int) -> range:
-        if self.x.is_cuda:
-            return range(clocks.copies_needed(weight_bytes))
-        return range(clocks.dram_copies_needed(weight_bytes) if self.setting.dram else 1)
-
-
-@dataclass(frozen=True)
-class Entry:
-    calls: list[Call]  # one for each copy of the weights
-    eager: Call | None = None  # what the host clock times, if not the first of `calls`
+_ACTIVATIONS = {
+    "mxfp4": "quantised to 4 bits in each call (W4A4)",
+    "fp8": "quantised to FP8 in each call",
+    "unquantized": "left in bf16",
+}
 
 
 @dataclass(frozen=True)
@@ -52,35 +33,46 @@ class Contestant:
     name: str
     prepare: Callable[[Inputs], Entry]
     activations: Activations | None  # which product it must give. None if it computes nothing
+    meaning: str = ""  # for the legend
+    rounds_to_fp8: bool = False  # whether it rounds x first, with scales of its own choosing
+    # Compiles for all shapes before any is timed, and returns the errors of those that failed.
+    build: Callable[[list[Shape], torch.device], dict[Shape, BaseException]] | None = None
 
     @property
     def is_ours(self) -> bool:
-        return self.name in OURS.values()
+        return self.name.startswith(OURS["mxfp4"])
+
+    @property
+    def flag_name(self) -> str:
+        return self.name.lower().replace(" ", "-")
 
 
-def _ours(activations: Activations, inputs: Inputs) -> Entry:
-    x, weight, backend = inputs.x, inputs.weight, inputs.setting.backend
+def _ours(activations: Activations, out_dtype: torch.dtype | None, inputs: Inputs) -> Entry:
+    weight, backend = inputs.weight, inputs.setting.backend
     copies = inputs.copies(weight.nbytes)
-    layout = candidates(backend, x.device)[0].layout
+    layout = candidates(backend, weight.device)[0].layout
 
-    def with_a_new_copy() -> Call:
+    def with_a_new_copy() -> Product:
         packed = mxfp4.PackedWeight._pack(weight, layout)
-        return partial(mxfp4.linear, x, packed, activations=activations, backend=backend)
+        return lambda x: mxfp4.linear(
+            x, packed, activations=activations, out_dtype=out_dtype, backend=backend
+        )
 
-    is_the_task = activations == "mxfp4" and not backend and leaderboard._takes(*weight.shape)
-    if not (x.is_cuda and is_the_task):
+    is_the_task = activations == "mxfp4" and not backend and not out_dtype
+    if not (weight.device.type == "cuda" and is_the_task and leaderboard._takes(*weight.shape)):
         return Entry([with_a_new_copy() for _ in copies])
     # Where it can, the GPU is timed through the leaderboard's entry point, on its tensors.
     b = weight.dequantize()
-    tasks = [(x, b, *leaderboard._task_weights(weight)) for _ in copies]
-    calls: list[Call] = [partial(leaderboard.custom_kernel, task) for task in tasks]
-    return Entry(calls, eager=with_a_new_copy())
+    tasks: list[tuple[Tensor, ...]] = [(b, *leaderboard._task_weights(weight)) for _ in copies]
+    products = over_copies(lambda *task: leaderboard.custom_kernel(task), tasks)
+    return Entry(products, eager=with_a_new_copy())
 
 
 def _torch(dtype: torch.dtype, inputs: Inputs) -> Entry:
-    x, weight = inputs.x.to(dtype), inputs.weight.dequantize(dtype)
-    linear = torch.nn.functional.linear
-    return Entry([partial(linear, x, weight.clone()) for _ in inputs.copies(weight.nbytes)])
+    weight = inputs.weight.dequantize(dtype)
+    copies = inputs.copies(weight.nbytes)
+    products = over_copies(torch.nn.functional.linear, [(weight.clone(),) for _ in copies])
+    return Entry(products, x_dtype=dtype)
 
 
 def _read_floor(inputs: Inputs) -> Entry:
@@ -89,46 +81,8 @@ def _read_floor(inputs: Inputs) -> Entry:
     buffer = torch.cat([weight.codes.flatten(), weight.scales.flatten()])
     buffer = buffer[: words * read_floor.WORD_BYTES]
     read = read_floor.reader(words, weight.device)
-    return Entry([partial(read, buffer.clone()) for _ in inputs.copies(weight.nbytes)])
-
-
-def _humming(inputs: Inputs) -> Entry:
-    # Its import would start background builds that disturb the timings.
-    os.environ.setdefault("HUMMING_DISABLE_PARALLEL_BUILD", "1")
-    from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
-    from humming.utils.nvrtc import get_nvrtc_library_path
-
-    # Its compiler is a child process, in which pip's NVRTC needs help to find its own companion.
-    folder = os.path.dirname(get_nvrtc_library_path())
-    search_path = [path for path in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if path]
-    if folder not in search_path:
-        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join([*search_path, folder])
-
-    x, weight = inputs.x, inputs.weight
-    calls: list[Call] = []
-    tuning = None
-    for _ in inputs.copies(weight.nbytes):
-        layer = HummingLayer(
-            shape_n=weight.shape[0],
-            shape_k=weight.shape[1],
-            weight_config={"quant_method": "mxfp4"},
-            input_config={"dtype": "bfloat16"},
-            pad_n_to_multiple=256,
-            pad_k_to_multiple=128,
-            torch_dtype=torch.bfloat16,
-        ).to(x.device)
-        # It repacks in place.
-        tensors = {"weight": weight.codes.clone(), "weight_scale": weight.scales.clone()}
-        layer.load_from_tensors(tensors)
-        layer.transform()
-        if tuning is None:
-            # Its own choice of tiles for this M, with dependent launch, which makes it faster.
-            choices = get_heuristics_config(layer.humming_config)
-            chosen = next(c for low, high, c in choices if low < len(x) and not 0 < high < len(x))
-            tuning = json.dumps(chosen | {"use_pdl": True})
-        calls.append(partial(layer, x, tuning_config=tuning, use_pdl=True))
-    return Entry(calls)
+    copies = inputs.copies(weight.nbytes)
+    return Entry(over_copies(lambda x, copy: read(copy), [(buffer.clone(),) for _ in copies]))
 
 
 def _aiter(inputs: Inputs) -> Entry:
@@ -137,8 +91,8 @@ def _aiter(inputs: Inputs) -> Entry:
     from aiter.ops.triton.quant import dynamic_mxfp4_quant
     from aiter.utility.fp4_utils import e8m0_shuffle
 
-    def product(weight_codes: Tensor, weight_scales: Tensor) -> object:
-        codes, scales = dynamic_mxfp4_quant(inputs.x)
+    def product(x: Tensor, weight_codes: Tensor, weight_scales: Tensor) -> object:
+        codes, scales = dynamic_mxfp4_quant(x)
         codes, scales = (
             codes.view(weight_codes.dtype),
             e8m0_shuffle(scales).view(weight_scales.dtype),
@@ -154,7 +108,7 @@ def _aiter(inputs: Inputs) -> Entry:
         return tensor.view(torch.uint8).clone().view(tensor.dtype)
 
     copies = inputs.copies(inputs.weight.nbytes)
-    return Entry([partial(product, copy(codes), copy(scales)) for _ in copies])
+    return Entry(over_copies(product, [(copy(codes), copy(scales)) for _ in copies]))
 
 
 def _has_amds_aiter() -> bool:
@@ -166,14 +120,43 @@ def _has_amds_aiter() -> bool:
     return not aiter.__name__.startswith(mxfp4.__name__)
 
 
-def available(device: torch.device, modes: Sequence[Activations] = ("mxfp4",)) -> list[Contestant]:
-    """Our product in each of `modes`, and then what it is compared with."""
-    contestants = [Contestant(OURS[mode], partial(_ours, mode), mode) for mode in modes]
-    contestants.append(Contestant(BASELINE, partial(_torch, torch.bfloat16), "unquantized"))
+def ours(mode: Activations, float32_output: bool = False) -> Contestant:
+    name, out_dtype = OURS[mode], None
+    meaning = f"this library: 4-bit weights, and activations {_ACTIVATIONS[mode]}"
+    if float32_output:
+        name, meaning = f"{name} float32", f"as {name}, with float32 output and not bf16"
+        out_dtype = torch.float32
+    return Contestant(name, partial(_ours, mode, out_dtype), mode, meaning)
+
+
+def _humming(name: str, x_type: str, mode: str) -> Contestant:
+    return Contestant(
+        name,
+        partial(humming_peer.prepare, x_type),
+        "unquantized",
+        f"humming-kernels: 4-bit weights, and activations {_ACTIVATIONS[mode]}",
+        rounds_to_fp8=x_type == humming_peer.FP8,
+        build=partial(humming_peer.build, x_type),
+    )
+
+
+def peers(device: torch.device) -> list[Contestant]:
+    """What our product can be compared with on this device."""
+    meaning = "torch's linear on the weights expanded to bf16, which is cuBLAS on an NVIDIA GPU"
+    found = [Contestant(BASELINE, partial(_torch, torch.bfloat16), "unquantized", meaning)]
     if device.type == "cpu":  # where it is the faster of the two, unless the CPU multiplies bf16
-        contestants.append(Contestant("torch fp32", partial(_torch, torch.float32), "unquantized"))
+        prepare, meaning = partial(_torch, torch.float32), "torch's linear, all in float32"
+        found.append(Contestant("torch fp32", prepare, "unquantized", meaning))
+    if cublas_fp8.runs_on(device):
+        meaning = f"weights expanded to FP8, and activations {_ACTIVATIONS['fp8']}"
+        found.append(
+            Contestant("cuBLAS FP8", cublas_fp8.prepare, "unquantized", meaning, rounds_to_fp8=True)
+        )
     if device.type == "cuda" and importlib.util.find_spec("humming"):
-        contestants.append(Contestant("humming W4A16", _humming, "unquantized"))
+        found.append(_humming("humming W4A16", humming_peer.BF16, "unquantized"))
+        found.append(_humming("humming W4A8", humming_peer.FP8, "fp8"))
     if device.type == "cuda" and torch.version.hip and _has_amds_aiter():
-        contestants.append(Contestant("aiter", _aiter, "mxfp4"))
-    return [*contestants, Contestant(FLOOR, _read_floor, None)]
+        meaning = f"AMD's library: 4-bit weights, and activations {_ACTIVATIONS['mxfp4']}"
+        found.append(Contestant("aiter", _aiter, "mxfp4", meaning))
+    meaning = "no product: only reading the 4-bit weights, which is about the least one can take"
+    return [*found, Contestant(FLOOR, _read_floor, None, meaning)]

@@ -5,19 +5,16 @@ from rich.console import Console
 from rich.table import Table
 
 from mxfp4._tools.bench.results import Results
-from mxfp4._tools.bench.suites import Shape
+from mxfp4._tools.bench.suites import Shape, shape_label
 
 CLOCK_TITLES = {
-    "graph": "Graph clock: a call in a CUDA graph, weights from HBM",
-    "cold": "Cold clock: one eager call after an L2 flush",
+    "graph": "Graph clock: calls back to back in a CUDA graph, weights from GPU memory",
+    "in-model": "In-model clock: what a call adds to a CUDA graph when it follows an RMS norm",
+    "cold": "Cold clock: one eager call after the L2 cache is flushed",
     "host": "Host clock: CPU time to queue an eager call",
     "wall": "Wall clock: one call",
     "dram": "DRAM clock: one call, weights from DRAM",
 }
-
-
-def shape_label(shape: Shape | None) -> str:
-    return "x".join(map(str, shape)) if shape else "geomean"
 
 
 def conditions(results: Results) -> str:
@@ -26,27 +23,44 @@ def conditions(results: Results) -> str:
     return f"{results.hardware}; back end {results.backend!r}{kernel}{outliers}"
 
 
-def _cell(name: str, row: dict[str, float], subject: str) -> str:
+def _cell(results: Results, row: dict[str, float], name: str, shape: Shape | None) -> str:
     if name not in row:
-        return "-"
+        return "failed" if shape in results.failures.get(name, {}) else "-"
     time = f"{row[name]:.2f}" if row[name] < 100 else f"{row[name]:,.0f}"
-    return time if name == subject else f"{time} ({row[name] / row[subject]:.2f}x)"
+    ratio = results.ratio(row, name)
+    return time if name == results.subject or ratio is None else f"{time} ({ratio:.2f}x)"
+
+
+def _print_legend(results: Results, console: Console) -> None:
+    subject = results.subject
+    console.print(
+        "Each row multiplies activations [M, K] by a weight [N, K]: M tokens, K inputs, N outputs."
+        "\nTimes are in µs, so lower is faster. Each product was checked before it was timed."
+        f"\n(2.00x) means that a column took twice as long as {subject}, and (0.50x) half as long."
+        "\ngeomean is the geometric mean of a column, if it has a time for every shape."
+        "\nW4A8 means 4-bit weights and 8-bit activations, and likewise W4A4 and W4A16.\n"
+    )
+    columns = Table.grid(padding=(0, 2))
+    columns.add_column(style="bold", no_wrap=True)
+    for name, meaning in results.legend.items():
+        columns.add_row(name, meaning)
+    console.print(columns)
 
 
 def print_tables(results: Results, console: Console) -> None:
     console.print(conditions(results), markup=False)
-    console.print(
-        f"Every result was checked. Times are in µs, and (2.00x) is twice {results.subject}'s."
-    )
-    for clock, columns in results.times.items():
+    _print_legend(results, console)
+    for clock, timed in results.times.items():
         console.print(f"\n{CLOCK_TITLES[clock]}", style="bold")
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
         table.add_column("M x N x K", no_wrap=True)
-        for name in columns:
+        names = [name for name in results.legend if name in timed or name in results.failures]
+        for name in names:
             table.add_column(name, justify="right", overflow="fold")
         for shape in [*results.shapes, None]:
-            cells = (_cell(name, results.row(clock, shape), results.subject) for name in columns)
+            row = results.row(clock, shape)
+            cells = (_cell(results, row, name, shape) for name in names)
             table.add_row(shape_label(shape), *cells, style=None if shape else "bold")
         console.print(table)
     for note in results.notes:
-        console.print(f"Left out: {note}", markup=False)
+        console.print(f"Failed: {note}", markup=False)

@@ -10,7 +10,7 @@ import torch
 import mxfp4
 from mxfp4._tools.bench.contestants import FLOOR
 from mxfp4._tools.bench.peak import Peak
-from mxfp4._tools.bench.suites import Shape
+from mxfp4._tools.bench.suites import Shape, shape_label
 
 _JSON_VERSION = 1
 
@@ -23,11 +23,21 @@ class Results:
     shapes: list[Shape]
     outliers: bool
     subject: str  # the contestant of ours that ratios compare with
-    peak: Peak
+    peak: Peak | None = None  # measured last
     # clock -> contestant -> shape -> µs
     times: dict[str, dict[str, dict[Shape, float]]] = field(default_factory=dict)
-    # Why a peer has no time on some shape.
-    notes: list[str] = field(default_factory=list)
+    # contestant -> shape -> why it has no time
+    failures: dict[str, dict[Shape, str]] = field(default_factory=dict)
+    # Every contestant, in order, with what it is.
+    legend: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{name} on {shape_label(shape)}: {reason}"
+            for name, reasons in self.failures.items()
+            for shape, reason in reasons.items()
+        ]
 
     def row(self, clock: str, shape: Shape | None) -> dict[str, float]:
         """Each contestant's time on a shape, or for None the geometric mean if it ran them all."""
@@ -37,9 +47,12 @@ class Results:
         complete = ((name, times) for name, times in columns if len(times) == len(self.shapes))
         return {name: statistics.geometric_mean(times.values()) for name, times in complete}
 
+    def ratio(self, row: dict[str, float], name: str) -> float | None:
+        return row[name] / row[self.subject] if self.subject in row else None
+
     def roofline(self, clock: str, shape: Shape | None) -> float | None:
         """The longer of the read floor and the arithmetic at the peak rate. See `row`."""
-        if FLOOR not in self.row(clock, shape):
+        if not self.peak or FLOOR not in self.row(clock, shape):
             return None
         return statistics.geometric_mean(
             max(self.times[clock][FLOOR][one], 2 * math.prod(one) / self.peak.operations_per_us)
@@ -51,7 +64,7 @@ class Results:
             rows = {clock: self.row(clock, shape) for clock in self.times}
             return {
                 clock: {
-                    name: {"us": us, "ratio": us / row[self.subject]} for name, us in row.items()
+                    name: {"us": us, "ratio": self.ratio(row, name)} for name, us in row.items()
                 }
                 for clock, row in rows.items()
             }
@@ -63,10 +76,11 @@ class Results:
             "kernel": self.kernel,
             "outliers": self.outliers,
             "ratios_to": self.subject,
-            "peak": self.peak._asdict(),
+            "peak": self.peak._asdict() if self.peak else None,
             "mxfp4": mxfp4.__version__,
             "torch": torch.__version__,
             "shapes": [{"shape": shape, "clocks": figures(shape)} for shape in self.shapes],
             "geometric_mean": figures(None),
             "notes": self.notes,
+            "failed": {name: list(reasons) for name, reasons in self.failures.items()},
         }

@@ -3,28 +3,31 @@
 import contextlib
 import functools
 import platform
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-import mxfp4
 from mxfp4._backends import candidates
 from mxfp4._backends.cpu import Cpu, build
-from mxfp4._core import accuracy
 from mxfp4._core.errors import BuildError
-from mxfp4._core.format import Activations
 from mxfp4._tools.bench import clocks, peak
-from mxfp4._tools.bench.contestants import Contestant, Inputs, Setting
-from mxfp4._tools.bench.report import shape_label
+from mxfp4._tools.bench.contestants import Contestant
+from mxfp4._tools.bench.entries import Setting
 from mxfp4._tools.bench.results import Results
-from mxfp4._tools.bench.suites import Shape
+from mxfp4._tools.bench.suites import Shape, shape_label
+from mxfp4._tools.bench.workload import Workload, fault
 
-_TOLERANCE = 1e-2  # the leaderboard's
-# As in the accuracy contract.
-_OUTLIER_CHANNELS = slice(17, None, 512)
-_OUTLIER_FACTOR = 200
+
+class Observer(Protocol):
+    def starting(self, label: str) -> None: ...
+
+    def measured(self, label: str, times: dict[str, float]) -> None:
+        """A contestant's µs on each clock for one shape. There are none if it failed."""
+
+    def finished_shape(self, so_far: Results) -> None: ...
 
 
 class WrongResultError(RuntimeError):
@@ -42,53 +45,45 @@ def hardware_name(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def _inputs(shape: Shape, device: torch.device, setting: Setting) -> Inputs:
-    m, n, k = shape
-    generator = torch.Generator(device).manual_seed(0)
-    x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
-    if setting.outliers:
-        x[:, _OUTLIER_CHANNELS] *= _OUTLIER_FACTOR
-    return Inputs(x.bfloat16(), mxfp4.quantize(w), setting)
-
-
-def _expected(inputs: Inputs, activations: Activations) -> Tensor:
-    x, weight = inputs.x, inputs.weight
-    return mxfp4.linear(
-        x, weight, activations=activations, out_dtype=torch.float32, backend="reference"
-    )
-
-
-def _check(contestant: Contestant, result: Tensor, expected: Tensor, setting: Setting) -> None:
-    if contestant.is_ours:
-        # The contract holds single outputs to the leaderboard's test on normal input only.
-        right = accuracy.excess_error(result, expected) <= accuracy.TOLERANCE and (
-            setting.outliers
-            or torch.allclose(result.float(), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
-        )
-    else:  # peers may round partial sums to bf16, which spoils single outputs near zero
-        right = bool((result - expected).norm() <= _TOLERANCE * expected.norm())
-    if not right:
-        error = (result - expected).abs().max().item()
-        raise WrongResultError(f"its result differs from the reference by up to {error:.3g}")
-
-
-def _measure(
-    contestant: Contestant, inputs: Inputs, expected: Callable[[Activations], Tensor]
-) -> dict[str, float]:
-    entry = contestant.prepare(inputs)
-    eager = entry.eager or entry.calls[0]
+def _measure(contestant: Contestant, workload: Workload, m: int) -> dict[str, float]:
+    entry, setting = workload.entry(contestant), workload.inputs.setting
+    x, eager = workload.x[:m].to(entry.x_dtype), entry.eager or entry.products[0]
     if contestant.activations:
-        for call in dict.fromkeys([entry.calls[0], entry.calls[-1], eager]):
-            result = call()
+        expected = workload.expected(contestant.activations)[:m]
+        for product in dict.fromkeys([entry.products[0], entry.products[-1], eager]):
+            result = product(x)
             assert isinstance(result, Tensor)
-            _check(contestant, result, expected(contestant.activations), inputs.setting)
-    if not inputs.x.is_cuda:
-        wall = {"wall": clocks.wall(eager)}
-        return wall | {"dram": clocks.dram(entry.calls)} if inputs.setting.dram else wall
-    times = {"graph": clocks.graph(entry.calls), "cold": clocks.cold(entry.calls[0])}
-    if contestant.activations:
-        times["host"] = clocks.host(eager)
-    return times
+            if reason := fault(contestant, result, expected, setting.outliers):
+                raise WrongResultError(reason)
+
+    calls = [functools.partial(product, x) for product in entry.products]
+    timers = {
+        "graph": lambda: clocks.graph(calls),
+        "in-model": lambda: clocks.in_model(entry.products, x),
+        "cold": lambda: clocks.cold(calls[0]),
+        "host": lambda: clocks.host(functools.partial(eager, x)),
+        "wall": lambda: clocks.wall(functools.partial(eager, x)),
+        "dram": lambda: clocks.dram(calls),
+    }
+    chosen = _clocks(x.device, setting)
+    return {clock: timers[clock]() for clock in chosen if contestant.activations or clock != "host"}
+
+
+def _clocks(device: torch.device, setting: Setting) -> tuple[str, ...]:
+    if device.type == "cuda":
+        return setting.gpu_clocks
+    return ("wall", "dram") if setting.dram else ("wall",)
+
+
+def _workloads(
+    shapes: list[Shape], device: torch.device, setting: Setting
+) -> Iterator[tuple[Shape, Workload]]:
+    by_weight: dict[tuple[int, ...], list[Shape]] = {}
+    for shape in shapes:
+        by_weight.setdefault(shape[1:], []).append(shape)
+    for group in by_weight.values():
+        workload = Workload(group, device, setting)
+        yield from ((shape, workload) for shape in group)
 
 
 def _backend_and_kernel(name: str | None, device: torch.device) -> tuple[str, str | None]:
@@ -105,36 +100,62 @@ def _backend_and_kernel(name: str | None, device: torch.device) -> tuple[str, st
     return first.name, kernel
 
 
+def _record(results: Results, name: str, shape: Shape, times: dict[str, float]) -> None:
+    for clock, us in times.items():
+        if us > 0:
+            results.times[clock].setdefault(name, {})[shape] = us
+        else:  # the in-model clock takes a difference
+            results.failures.setdefault(name, {})[shape] = f"the {clock} clock lost it in noise"
+
+
 def run(
     shapes: list[Shape],
     contestants: list[Contestant],
     device: torch.device,
-    announce: Callable[[Shape, str], None],
+    observer: Observer,
     setting: Setting,
 ) -> Results:
-    """Calls `announce` before each measurement. A wrong result of ours raises WrongResultError."""
-    backend, kernel = _backend_and_kernel(setting.backend, device)
-    times: dict[str, dict[str, dict[Shape, float]]] = {}
-    notes: list[str] = []
-    for shape in shapes:
-        inputs = _inputs(shape, device, setting)
-        expected = functools.cache(functools.partial(_expected, inputs))
+    """Times every contestant on one shape before the next, so that they meet the same GPU state.
+
+    A peer that fails is left out of that shape. So is a wrong result of ours, which then raises
+    WrongResultError at the end.
+    """
+    results = Results(
+        hardware_name(device),
+        *_backend_and_kernel(setting.backend, device),
+        shapes,
+        setting.outliers,
+        subject=next(contestant.name for contestant in contestants if contestant.is_ours),
+        times={clock: {} for clock in _clocks(device, setting)},
+        legend={contestant.name: contestant.meaning for contestant in contestants},
+    )
+    unbuilt = {}
+    for contestant in contestants:
+        if contestant.build:
+            observer.starting(f"compiling {contestant.name}")
+            unbuilt[contestant.name] = contestant.build(shapes, device)
+
+    our_wrong_results = []
+    for shape, workload in _workloads(shapes, device, setting):
         for contestant in contestants:
-            announce(shape, contestant.name)
-            label = f"{contestant.name} on {shape_label(shape)}"
+            name, label = contestant.name, f"{contestant.name} on {shape_label(shape)}"
+            observer.starting(label)
             try:
-                measured = _measure(contestant, inputs, expected)
-            except Exception as error:
-                if not contestant.is_ours:  # a peer can fail in any way, and need not stop the run
-                    notes.append(f"{label}: {type(error).__name__}: {error}")
-                    continue
-                if isinstance(error, WrongResultError):
-                    raise WrongResultError(f"{label}: {error}; please report this") from None
-                raise
-            for clock, us in measured.items():
-                times.setdefault(clock, {}).setdefault(contestant.name, {})[shape] = us
+                if shape in unbuilt.get(name, {}):
+                    raise unbuilt[name][shape]
+                times = _measure(contestant, workload, shape[0])
+            except Exception as error:  # a peer can fail in any way
+                if contestant.is_ours:
+                    if not isinstance(error, WrongResultError):
+                        raise
+                    our_wrong_results.append(f"{label}: {error}")
+                results.failures.setdefault(name, {})[shape] = f"{type(error).__name__}: {error}"
+                times = {}
+            _record(results, name, shape, times)
+            observer.measured(label, times)
+        observer.finished_shape(results)
+    if our_wrong_results:
+        raise WrongResultError("\n".join(our_wrong_results) + "; please report this")
     # Last, because full power can lower a device's clock for a while.
-    rate = peak.measure(device)
-    subject = next(contestant.name for contestant in contestants if contestant.is_ours)
-    hardware = hardware_name(device)
-    return Results(hardware, backend, kernel, shapes, setting.outliers, subject, rate, times, notes)
+    results.peak = peak.measure(device)
+    return results

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -12,9 +13,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from mxfp4._backends import BACKENDS
-from mxfp4._core.format import BLOCK, BLOCK_BYTES, Activations
+from mxfp4._core.format import ACTIVATIONS, BLOCK, BLOCK_BYTES
 from mxfp4._tools.bench import clocks, contestants, report
 from mxfp4._tools.bench import run as benchmark
+from mxfp4._tools.bench.contestants import Contestant
+from mxfp4._tools.bench.entries import Setting
+from mxfp4._tools.bench.progress import Tracker
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.bench.suites import SUITES, Shape
 from mxfp4._tools.cli.arguments import UsageError, add_shapes, check_writable, parse_shapes
@@ -22,12 +26,12 @@ from mxfp4._tools.cli.products import default_device
 
 _STANDARD_OUTPUT = Path("-")
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
-_UNWRAPPED_WIDTH = 200
-_MODES: dict[str, tuple[Activations, ...]] = {
-    "mxfp4": ("mxfp4",),
-    "unquantized": ("unquantized",),
+_UNWRAPPED_WIDTH = 300
+_MODES = {mode: (mode,) for mode in ACTIVATIONS} | {
     "both": ("mxfp4", "unquantized"),
+    "all": ACTIVATIONS,
 }
+_USUAL_MODES = {"decode": "both", "prefill": "both", "sweep": "both", "layers": "all"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--suite",
         choices=list(SUITES),
         help="a named set of shapes instead: the leaderboard's, a large model's at small or "
-        "large M, or M from 1 to 8192",
+        "large M, M from 1 to 8192, or the layers of four real models",
+    )
+    parser.add_argument(
+        "--min-m", type=int, default=1, metavar="M", help="leave out shapes with a smaller M"
     )
     parser.add_argument(
         "--backend",
@@ -45,9 +52,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--activations",
+        nargs="+",
         choices=list(_MODES),
-        help="time our W4A4 product (mxfp4), our W4A16 one (unquantized) or both "
-        "(default: both for decode, prefill and sweep, and otherwise mxfp4)",
+        help="our modes to time: mxfp4 is W4A4, fp8 is W4A8, unquantized is W4A16, and both is "
+        "W4A4 and W4A16. Ratios are to the first (default: all for layers, both for decode, "
+        "prefill and sweep, and otherwise mxfp4)",
+    )
+    parser.add_argument(
+        "--float32",
+        nargs="*",
+        choices=ACTIVATIONS,
+        help="also time these modes of ours with float32 output, or with none named the first",
+    )
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        metavar="NAME",
+        help="compare only with these, such as torch-bf16, cublas-fp8, humming-w4a8 or read-floor "
+        "(default: all that are installed)",
+    )
+    parser.add_argument(
+        "--clocks",
+        nargs="+",
+        choices=clocks.GPU_CLOCKS,
+        help="on a GPU, use only these (default: in-model for layers, and otherwise all)",
     )
     parser.add_argument(
         "--outliers",
@@ -65,7 +93,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         const=_STANDARD_OUTPUT,
         metavar="FILE",
-        help="write the figures as JSON to FILE, or with no FILE to standard output",
+        help="write the figures as JSON to FILE, or with no FILE to standard output. "
+        "Until the run ends, FILE.partial holds the figures so far",
     )
     parser.add_argument(
         "--plot",
@@ -77,7 +106,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _check_plot(path: Path) -> None:
+def _check_plot(path: Path, entrants: list[Contestant], setting: Setting) -> None:
+    if all(entrant.name != contestants.BASELINE for entrant in entrants):
+        raise UsageError("--plot draws speed relative to torch-bf16; add that to --peers")
+    if setting.gpu_clocks == ("host",):
+        raise UsageError("--plot does not draw the host clock; add another to --clocks")
     if path.suffix.lower() not in _CHART_SUFFIXES:
         raise UsageError(f"--plot {path} must end in {', '.join(_CHART_SUFFIXES)}")
     check_writable("--plot", path)
@@ -109,11 +142,52 @@ def _check_dram(shapes: list[Shape], device: torch.device) -> None:
             )
 
 
+def _shapes(options: argparse.Namespace) -> list[Shape]:
+    if options.suite and options.shapes:
+        raise UsageError("give --suite or --shapes, not both")
+    shapes = SUITES[options.suite] if options.suite else parse_shapes(options.shapes)
+    if (largest := max(shapes)[0]) < options.min_m:
+        raise UsageError(f"--min-m {options.min_m} leaves no shape; the largest M is {largest}")
+    return [shape for shape in shapes if shape[0] >= options.min_m]
+
+
+def _setting(options: argparse.Namespace, device: torch.device) -> Setting:
+    if options.clocks and device.type != "cuda":
+        raise UsageError("--clocks is for GPUs; a CPU has the wall clock, and --dram")
+    usual = ["in-model"] if options.suite == "layers" else clocks.GPU_CLOCKS
+    gpu_clocks = tuple(dict.fromkeys(options.clocks or usual))
+    return Setting(options.backend, options.outliers, options.dram, gpu_clocks)
+
+
+def _entrants(options: argparse.Namespace, device: torch.device) -> list[Contestant]:
+    words = options.activations or [_USUAL_MODES.get(options.suite, "mxfp4")]
+    modes = dict.fromkeys(mode for word in words for mode in _MODES[word])
+    ours = [contestants.ours(mode) for mode in modes]
+    if options.float32 is not None:
+        wide_modes = dict.fromkeys(options.float32 or list(modes)[:1])
+        ours += [contestants.ours(mode, float32_output=True) for mode in wide_modes]
+    with contextlib.redirect_stdout(sys.stderr):  # looking for aiter imports it, and it prints
+        peers = {peer.flag_name: peer for peer in contestants.peers(device)}
+    names = peers if options.peers is None else dict.fromkeys(map(str.lower, options.peers))
+    for name in names:
+        if name not in peers:
+            raise UsageError(f"--peers {name} is not available here; these are: {', '.join(peers)}")
+    return ours + [peers[name] for name in names]
+
+
+def _partial_file(path: Path) -> Path | None:
+    """Beside the JSON file, so that a run that is cut short does not replace a finished one."""
+    is_a_stream = path == _STANDARD_OUTPUT or (path.exists() and not path.is_file())
+    partial = Path(f"{path.resolve()}.partial")
+    return None if is_a_stream or not os.access(partial.parent, os.W_OK) else partial
+
+
 def _run_with_progress(
     shapes: list[Shape],
+    entrants: list[Contestant],
     device: torch.device,
-    setting: contestants.Setting,
-    modes: tuple[Activations, ...],
+    setting: Setting,
+    partial_file: Path | None,
 ) -> Results:
     console = Console(stderr=True)
     # Peers print while they load and compile, and standard output may be carrying JSON.
@@ -121,39 +195,26 @@ def _run_with_progress(
         contextlib.redirect_stdout(sys.stderr),
         Progress(
             console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-        ) as progress,
+        ) as bar,
     ):
-        entrants = contestants.available(device, modes)
-        total, started = len(shapes) * len(entrants), 0
-        task = progress.add_task("", total=total)
-
-        def announce(shape: Shape, name: str) -> None:
-            nonlocal started
-            text = f"{report.shape_label(shape)} {name}"
-            progress.update(task, description=text, completed=started, refresh=True)
-            started += 1
-            if not console.is_terminal:
-                print(f"[{started}/{total}] {text}", file=sys.stderr)
-
-        return benchmark.run(shapes, entrants, device, announce, setting)
+        tracker = Tracker(bar, len(shapes) * len(entrants), partial_file)
+        return benchmark.run(shapes, entrants, device, tracker, setting)
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.suite and options.shapes:
-        raise UsageError("give --suite or --shapes, not both")
-    shapes = SUITES[options.suite] if options.suite else parse_shapes(options.shapes)
-    usual_mode = "mxfp4" if options.suite in (None, "ranked") else "both"
+    shapes = _shapes(options)
     json_to_stdout = options.json == _STANDARD_OUTPUT
     if options.json and not json_to_stdout:
         check_writable("--json", options.json)
-    if options.plot:
-        _check_plot(options.plot)
     device = _device_for(options.backend)
+    setting, entrants = _setting(options, device), _entrants(options, device)
+    if options.plot:
+        _check_plot(options.plot, entrants, setting)
     if options.dram:
         _check_dram(shapes, device)
 
-    setting = contestants.Setting(options.backend, options.outliers, options.dram)
-    results = _run_with_progress(shapes, device, setting, _MODES[options.activations or usual_mode])
+    partial_file = _partial_file(options.json) if options.json else None
+    results = _run_with_progress(shapes, entrants, device, setting, partial_file)
     console = Console(stderr=json_to_stdout, highlight=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED_WIDTH
@@ -163,6 +224,8 @@ def run(options: argparse.Namespace) -> None:
         sys.stdout.write(document)
     elif options.json:
         options.json.write_text(document, encoding="utf-8")
+    if partial_file:
+        partial_file.unlink(missing_ok=True)
     if options.plot:
         from mxfp4._tools.bench import chart  # it needs the `plot` extra
 
