@@ -52,10 +52,23 @@ def values_of(q):
     return table[codes.long()] * scales.repeat_interleave(32, -1)
 
 
+def fp8_values(x):
+    """W4A8's activations in float64, by its definition. This shares no code with the library."""
+    x = x.double()
+    fraction, exponent = torch.frexp(x.abs().amax(-1, keepdim=True) / 448)
+    exponent = (exponent - (fraction == 0.5).int()).clamp(min=-126)
+    # E4M3 has three mantissa bits, and its subnormals are multiples of 2^-9.
+    step = torch.maximum(torch.frexp(x).exponent - 4, exponent - 9)
+    step = (step.long() + 1023 << 52).view(torch.float64)
+    return ((x / step).round() * step).where(x.isfinite().all(-1, keepdim=True), torch.nan)
+
+
 def answer(x, weight, bias=None, activations="mxfp4", rule="even"):
     """The float64 product of the dequantised operands."""
     if isinstance(x, torch.Tensor) and activations == "mxfp4":
         x = mxfp4.quantize(x, rule, backend="reference")
+    elif isinstance(x, torch.Tensor) and activations == "fp8":
+        x = fp8_values(x)
     x = x.double() if isinstance(x, torch.Tensor) else values_of(x)
     return x @ values_of(weight).T + (0 if bias is None else bias.double())
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mxfp4._backends.base import Backend, Multiply
 from mxfp4._backends.gemm import Gemm
-from mxfp4._core.format import BLOCK, Rule, decode, encode
+from mxfp4._core.format import BLOCK, Rule, decode, encode, round_to_fp8
 from mxfp4._core.layouts import PLAIN
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
@@ -42,8 +42,10 @@ def _multiply(
     for tokens in _slabs(m, k, device):
         if isinstance(x, MXFP4Tensor):
             values = decode(x.codes[tokens], x.scales[tokens])
+        elif rule:
+            values = decode(*encode(x[tokens], rule))
         else:
-            values = decode(*encode(x[tokens], rule)) if rule else x[tokens]
+            values = round_to_fp8(x[tokens]) if gemm.x.format == "fp8" else x[tokens]
         values = values.to(wide)
         for features in _slabs(n, max(k, len(values)), device):
             product = values @ decode(codes[features], scales[features]).to(wide).T

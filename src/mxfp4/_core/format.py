@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 Rule = Literal["even", "floor", "rceil", "ceil"]
-Activations = Literal["mxfp4", "unquantized"]
+Activations = Literal["mxfp4", "fp8", "unquantized"]
 ACTIVATIONS = get_args(Activations)
 
 BLOCK = 32
@@ -19,6 +19,7 @@ _FP32_BIAS = 127
 _FP32_MAGNITUDE = 0x7FFFFFFF
 _FP32_INFINITY = 0x7F800000
 _LARGEST_E2M1_EXPONENT = 2
+_LARGEST_E4M3_EXPONENT = 8
 _E2M1_SIGN_BIT = 3
 _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
@@ -30,6 +31,8 @@ RULE_CARRIES: dict[str, int] = {
     "rceil": 0x3FFFFF,  # m > 1.5
     "ceil": 0x7FFFFF,  # m > 1
 }
+# The same for FP8 activations, whose largest value is 448, or 1.75 * 2^8.
+FP8_CARRY = 0x1FFFFF  # m > 1.75
 
 
 def encode(x: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
@@ -50,6 +53,18 @@ def encode(x: Tensor, rule: Rule) -> tuple[Tensor, Tensor]:
     codes = (codes * finite).flatten(-2)
     packed = codes[..., 0::2] | codes[..., 1::2] << 4
     return packed, scales.where(finite, NAN_SCALE).squeeze(-1).to(torch.uint8)
+
+
+def round_to_fp8(x: Tensor) -> Tensor:
+    """The float32 values of floats [..., K] as E4M3, with a power-of-two scale for each row."""
+    values = x.float()
+    largest = (values.view(torch.int32) & _FP32_MAGNITUDE).amax(-1, keepdim=True)
+    finite = largest < _FP32_INFINITY
+    exponents = (largest.where(finite, 0) + FP8_CARRY) >> _FP32_MANTISSA_BITS
+    # A scale is a normal number. Every normal float32 is then a normal E4M3 value or larger.
+    fields = (exponents - _LARGEST_E4M3_EXPONENT).clamp(min=1)
+    scales = (fields << _FP32_MANTISSA_BITS).view(torch.float32).where(finite, torch.nan)
+    return (values / scales).to(torch.float8_e4m3fn).float() * scales
 
 
 def element_values(codes: Tensor, dtype: torch.dtype) -> Tensor:

@@ -47,7 +47,7 @@ class Linear(torch.nn.Module):
         bias: whether the layer has one.
         device: where the layer lives. It may be "meta".
         dtype: the type of the bias.
-        activations: "mxfp4" quantises the input (W4A4), and "unquantized" does not (W4A16).
+        activations: what the input becomes: "mxfp4" (W4A4), "fp8" (W4A8) or "unquantized" (W4A16).
         rule: the scale rule for quantising the input.
         rotation: "hadamard32" if the weight is rotated, and so the input must be.
     """

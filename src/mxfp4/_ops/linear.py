@@ -46,7 +46,7 @@ def linear(
         x: bfloat16, float16 or float32 [..., K], or an MXFP4Tensor, which is used as it is.
         weight: [N, K]. A PackedWeight is faster than an MXFP4Tensor. If it is rotated, x is too.
         bias: [N], added before the result is rounded.
-        activations: "mxfp4" quantises x (W4A4), and "unquantized" does not (W4A16).
+        activations: quantise x to "mxfp4" (W4A4) or to "fp8" (W4A8), or leave it "unquantized".
         rule: the scale rule for quantising x.
         out_dtype: the result's type. By default x's, or bfloat16 for an MXFP4Tensor.
         out: where to write the result. It must have the result's shape and type.

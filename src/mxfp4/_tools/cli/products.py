@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activations",
         choices=ACTIVATIONS,
         default="mxfp4",
-        help="W4A4 or W4A16 (default: %(default)s)",
+        help="W4A4, W4A8 or W4A16 (default: %(default)s)",
     )
     parser.add_argument(
         "--dtype",
