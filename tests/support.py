@@ -8,7 +8,9 @@ import mxfp4
 
 RULES = ["even", "floor", "rceil", "ceil"]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
-MODES = ["mxfp4", "unquantized"]
+MODES = ["mxfp4", "unquantized"]  # those that meet `assert_right`'s default tolerance everywhere
+TOLERANCES = {"mxfp4": 1e-4, "unquantized": 1e-4, "fp8": 1e-3}
+ALL_MODES = list(TOLERANCES)
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]
 TEST_SHAPES = [(8, 2112, 7168), (16, 3072, 1536), (64, 3072, 1536), (256, 2880, 512)]
 RANKED_SHAPES = [

@@ -9,7 +9,7 @@ import torch
 
 import mxfp4
 from mxfp4._core.layouts import SHUFFLED, shuffle_scales
-from tests.support import MODES, answer, assert_right, assert_same_bytes
+from tests.support import ALL_MODES, MODES, TOLERANCES, answer, assert_right, assert_same_bytes
 
 
 @pytest.mark.parametrize("activations", MODES)
@@ -31,7 +31,7 @@ def test_only_the_last_columns_are_non_zero(target, activations):
     assert_right(target.linear(x, weight, activations=activations), expected)
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize(("m", "n", "k"), [(5, 21, 96), (140, 48, 1184)])
 def test_scales_surrounded_by_nan(target, m, n, k, activations):
     def surrounded(q):
@@ -43,9 +43,8 @@ def test_scales_surrounded_by_nan(target, m, n, k, activations):
     codes, scales = SHUFFLED.pack(q.codes, q.scales)
     scales[shuffle_scales(torch.ones_like(q.scales)) == 0] = 255
     for weight in surrounded(q), mxfp4.PackedWeight._wrap(codes, scales, (n, k), SHUFFLED):
-        assert_right(
-            target.linear(x, weight, activations=activations), answer(x, q, None, activations)
-        )
+        result = target.linear(x, weight, activations=activations)
+        assert_right(result, answer(x, q, None, activations), TOLERANCES[activations])
     assert_right(target.linear(surrounded(target.quantize(x)), q), answer(x, q))
 
 
@@ -85,7 +84,7 @@ def test_new_contents_at_the_same_addresses(target):
         assert_right(target.linear(x, q), answer(x, new))
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize(("m", "n", "k"), [(4, 256, 512), (16, 2112, 7168), (256, 3072, 1536)])
 def test_a_graph_replayed_on_changed_inputs(gpu_target, m, n, k, activations):
     x, w = gpu_target.randn(m, k), gpu_target.randn(n, k)
@@ -103,11 +102,12 @@ def test_a_graph_replayed_on_changed_inputs(gpu_target, m, n, k, activations):
         if case == 1:
             x[0, :32] *= 2.0**30
         graph.replay()
-        assert_right(result, answer(x, gpu_target.quantize(w), activations=activations))
+        expected = answer(x, gpu_target.quantize(w), activations=activations)
+        assert_right(result, expected, TOLERANCES[activations])
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize(
     ("m", "n", "k"),
     [(270_000, 64, 8192), (8, 540_000, 8192), (66_000, 33_000, 64)],
@@ -122,6 +122,7 @@ def test_more_than_2_to_the_31_elements(gpu_target, m, n, k, activations):
     result = gpu_target.linear(x, q, activations=activations)
     for part in slice(0, 64), slice(-64, None):
         weight = mxfp4.quantize(w[part], backend="reference")
-        assert_right(result[part, part], answer(x[part], weight, activations=activations))
+        expected = answer(x[part], weight, activations=activations)
+        assert_right(result[part, part], expected, TOLERANCES[activations])
     del x, w, q, result
     torch.cuda.empty_cache()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mxfp4
-from tests.support import FLOATS, MODES, RULES, answer, assert_right
+from tests.support import ALL_MODES, FLOATS, MODES, RULES, TOLERANCES, answer, assert_right
 
 
 @pytest.mark.parametrize("leading", [(), (1,), (2, 3), (2, 1, 3, 2)])
@@ -20,7 +20,7 @@ def test_empty_sizes(target, m, n, k):
     assert torch.equal(target.linear(x, weight, bias), bias.expand(2, m, n))
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize(
     ("m", "n", "k"), [(1, 1, 32), (9, 17, 160), (17, 63, 416), (65, 129, 1120), (1100, 35, 288)]
 )
@@ -29,7 +29,7 @@ def test_ragged_shapes(target, m, n, k, activations):
     guarded = torch.full((m * n + 128,), 7.0, dtype=x.dtype, device=target.device)
     out = guarded[64:-64].view(m, n)
     target.linear(x, weight, bias, activations=activations, out=out)
-    assert_right(out, answer(x, weight, bias, activations))
+    assert_right(out, answer(x, weight, bias, activations), TOLERANCES[activations])
     assert (guarded[:64] == 7).all()
     assert (guarded[-64:] == 7).all()
 
@@ -62,7 +62,7 @@ def test_rules_and_prequantized_activations(target, m, rule):
     assert_right(result, expected)
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 def test_strided_and_misaligned_operands(target, activations):
     x, bias = target.randn(64, 256), target.randn(61)[1::2]
     q = target.quantize(target.randn(60, 128))
@@ -71,7 +71,7 @@ def test_strided_and_misaligned_operands(target, activations):
     views += [x.view(-1)[3 : 3 + 64 * 64].view(64, 64), x.view(8, 8, 256).transpose(0, 1)[..., :64]]
     for view in views:
         result = target.linear(view, weight, bias, activations=activations)
-        assert_right(result, answer(view, weight, bias, activations))
+        assert_right(result, answer(view, weight, bias, activations), TOLERANCES[activations])
 
 
 def test_strided_prequantized_activations(target):

@@ -11,7 +11,8 @@
 struct Case {
   i64 threads, m, n, blocks;
   Type x_type, out_type, bias_type;
-  i64 rule_carry, rotate, shuffled, w4a4;
+  i64 rule_carry, rotate, shuffled;
+  Mode mode;
 };
 
 using Bytes = std::vector<u8>;
@@ -40,7 +41,7 @@ int main() {
                                    x,
                                    {codes.data(), scales.data(), c.n, c.shuffled},
                                    {out.data(), c.out_type, bias.data(), c.bias_type},
-                                   c.w4a4};
+                                   c.mode};
     if (!mxfp4_multiply(&product)) return 1;
     write_buffer(out);
     if (c.x_type == Type::kMxfp4) continue;

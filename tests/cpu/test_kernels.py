@@ -6,7 +6,7 @@ import torch
 
 import mxfp4
 from mxfp4._core.layouts import SHUFFLED
-from tests.support import MODES, answer, assert_right, assert_same_bytes, spread, values_of
+from tests.support import ALL_MODES, answer, assert_right, assert_same_bytes, spread, values_of
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def _restore_threads():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 def test_a_row_gets_the_same_bits_in_any_batch(target, activations):
     """Each height of register tile is code of its own, with or without decoding ahead."""
     x, weight = spread(target.randn(14, 1120), 9), target.weight(45, 1120)
@@ -28,7 +28,7 @@ def test_a_row_gets_the_same_bits_in_any_batch(target, activations):
 
 
 @pytest.mark.usefixtures("_restore_threads")
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1000, 4128), (301, 150, 1184)])
 def test_any_number_of_threads_gives_the_same_bits(target, activations, m, n, k):
     x, weight = spread(target.randn(m, k), 9), target.weight(n, k)
@@ -39,7 +39,7 @@ def test_any_number_of_threads_gives_the_same_bits(target, activations, m, n, k)
     assert all(torch.equal(result, results[0]) for result in results[1:])
 
 
-@pytest.mark.parametrize("activations", [*MODES, "prequantized"])
+@pytest.mark.parametrize("activations", [*ALL_MODES, "prequantized"])
 def test_activations_that_take_several_bands(target, activations):
     x, weight, bias = target.randn(601, 16416), target.weight(35, 16416), target.randn(35)
     if activations == "prequantized":
@@ -81,7 +81,7 @@ def _midpoints(values):
     return values[1:] / 2 + values[:-1] / 2
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 def test_flushing_denormals_changes_nothing_and_stays_on(target, activations):
     x = target.randn(4, 64, dtype=torch.float32) * 2.0**-126
     weight = target.quantize(target.randn(20, 64) * 2.0**100)

@@ -17,7 +17,7 @@ from mxfp4._core.format import RULE_CARRIES
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
 from mxfp4._runtime import cxx
-from tests.support import FLOATS, MODES, RULES, answer, assert_right, assert_same_bytes, spread
+from tests.support import ALL_MODES, FLOATS, RULES, answer, assert_right, assert_same_bytes, spread
 
 # Each side of a register tile, a panel, a strip, a scale tile and a chunk.
 MS = [*range(1, 9), 13, 25]
@@ -45,7 +45,7 @@ class Case:
         weight = self.weight.codes, self.weight.scales
         dtypes = getattr(self.x, "dtype", None), self.out_dtype, getattr(self.bias, "dtype", None)
         fields = [self.threads, m, n, k // 32, *map(types.get, dtypes), RULE_CARRIES[self.rule]]
-        flags = self.rotate, self.shuffled, self.activations == "mxfp4"
+        flags = self.rotate, self.shuffled, launch._MODES[self.activations]
         parts = [struct.pack("=11q", *fields, *flags)]
         for tensor in (*x, *(SHUFFLED.pack(*weight) if self.shuffled else weight), self.bias):
             data = b"" if tensor is None else tensor.view(torch.uint8).numpy().tobytes()
@@ -85,7 +85,7 @@ def cases():
         return Case(x, weight, bias, activations, *options, rotated)
 
     shapes = [(pick(MS), pick(NS), pick(BLOCKS)) for _ in range(120)] + LARGE_SHAPES
-    return [case(*shape, activations) for shape in shapes for activations in MODES]
+    return [case(*shape, activations) for shape in shapes for activations in ALL_MODES]
 
 
 def build_and_check(cases, folder, command, emulator=()):

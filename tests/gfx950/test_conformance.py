@@ -168,11 +168,12 @@ def test_other_tilings(install, hip, plan):
     assert plan.workgroups(m, n) in [launch.workgroups for launch in hip.launches]
 
 
-def test_unquantised_activations_go_to_the_stand_in(install, hip):
+@pytest.mark.parametrize("activations", ["fp8", "unquantized"])
+def test_other_activations_go_to_the_stand_in(install, hip, activations):
     install()
     x, weight = TARGET.randn(3, 64), mxfp4.quantize(torch.randn(8, 64), backend="reference")
-    result = TARGET.linear(x, weight, activations="unquantized")
-    assert_right(result, answer(x, weight, activations="unquantized"))
+    result = TARGET.linear(x, weight, activations=activations)
+    assert_right(result, answer(x, weight, activations=activations))
     assert not hip.launches
 
 

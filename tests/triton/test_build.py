@@ -25,6 +25,13 @@ MATRIX_INSTRUCTIONS = {
     "gfx950": r"v_mfma_scale_f32_\w+_f8f6f4 .* cbsz:4 blgp:4",
 }
 
+# Triton has no mixed product for sm_120, so there the weights become E4M3 first.
+FP8_INSTRUCTIONS = MATRIX_INSTRUCTIONS | {
+    "sm_100": r"tcgen05\.mma\S+kind::mxf8f6f4\.block_scale",
+    "sm_120": r"mma\.sync\S+kind::mxf8f6f4\.block_scale\S+e4m3\.e4m3",
+    "gfx950": r"(?m)v_mfma_scale_f32_\w+_f8f6f4 .* cbsz:4$",
+}
+
 
 @functools.cache
 def build(architecture, gemm, staged, split):
@@ -43,6 +50,13 @@ def build(architecture, gemm, staged, split):
 def test_w4a4_uses_the_best_matrix_instruction(architecture, launches):
     assembly = build(architecture, RAGGED, staged=launches > 1, split=launches > 1)
     assert re.search(MATRIX_INSTRUCTIONS[architecture], assembly)
+
+
+@pytest.mark.parametrize("architecture", FP8_INSTRUCTIONS)
+def test_w4a8_uses_the_best_matrix_instruction(architecture):
+    gemm = Gemm.dense(37, 70, 1376, RAGGED.device, activations="fp8")
+    assembly = build(architecture, gemm, staged=True, split=False)
+    assert re.search(FP8_INSTRUCTIONS[architecture], assembly)
 
 
 @pytest.mark.parametrize("architecture", MATRIX_INSTRUCTIONS)

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from mxfp4._backends import BACKENDS, triton
-from mxfp4._backends.triton.chips import TYPICAL
+from mxfp4._backends.triton import planner
+from mxfp4._backends.triton.chips import TYPICAL, Chip
 from tests.conformance import test_accuracy as accuracy
+from tests.conformance import test_fp8 as fp8
 from tests.conformance import test_known_faults as known_faults
 from tests.conformance import test_linear as linear
 from tests.conformance import test_quantize as quantize
@@ -126,6 +128,40 @@ def test_quantizer(install, dtype):
     quantize.test_ties_go_to_even(TARGET, dtype)
     quantize.test_non_finite_blocks_become_nan(TARGET, dtype, "inf")
     assert launched == {"quantize"}
+
+
+@pytest.fixture
+def fp8_launched(request, install, monkeypatch):
+    """gfx950 also stands in for the chips that multiply W4A8 in the other two ways."""
+    monkeypatch.setattr(Chip, "has_mixed_product", request.param == "mixed")
+    monkeypatch.setattr(Chip, "has_fp4_units", request.param != "bf16")
+    monkeypatch.setattr(fp8, "SIDE", 128)
+    planner._ranked.cache_clear()
+    yield install()
+    planner._ranked.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("fp8_launched", "dtype"),
+    [("mixed", torch.float32), ("fp8-only", torch.bfloat16), ("bf16", torch.float16)],
+    indirect=["fp8_launched"],
+)
+def test_fp8_rounding(fp8_launched, dtype):
+    fp8.test_fp8_rounds_once_with_ties_to_even(TARGET, dtype, 9)
+    fp8.test_fp8_scale_doubles_just_above_448(TARGET, dtype, 9)
+    fp8.test_fp8_activations_are_not_rounded_again(TARGET, 9, 8)
+    fp8.test_fp8_leaves_the_weights_as_they_are(TARGET, 9, 40)
+    assert {"quantize_fp8", "gemm"} <= fp8_launched
+
+
+@pytest.mark.parametrize("fp8_launched", ["mixed", "bf16"], indirect=True)
+def test_fp8_products(fp8_launched):
+    m, n, k = 5, 18, 2080  # a token is more than one tile of the quantiser
+    for case in "largest-x", "largest-w":
+        fp8.test_fp8_contract(TARGET, case, m, n, k)
+    fp8.test_fp8_tiny_huge_and_zero_tokens_side_by_side(TARGET, m, n, k)
+    fp8.test_fp8_nan_reaches_exactly_the_outputs_that_it_feeds(TARGET, m, "inf", n, k)
+    assert {"quantize_fp8", "gemm"} <= fp8_launched
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.chips import TYPICAL
 from mxfp4._core.layouts import SHUFFLED
-from tests.support import FLOATS
+from tests.support import ALL_MODES, FLOATS
 
 
 def gemm_launch(plan, gemm, chip):
@@ -18,9 +18,8 @@ def sizes(largest):
     return st.integers(0, largest).flatmap(lambda bits: st.integers(1, 1 << bits))
 
 
-@given(sizes(18), sizes(18), sizes(12), st.sampled_from([*FLOATS, FP4]), st.booleans())
-def test_every_chip_has_plans_that_fit_it_and_cover_the_product(m, n, blocks, dtype, quantize):
-    mode = "mxfp4" if quantize else "unquantized"
+@given(sizes(18), sizes(18), sizes(12), st.sampled_from([*FLOATS, FP4]), st.sampled_from(ALL_MODES))
+def test_every_chip_has_plans_that_fit_it_and_cover_the_product(m, n, blocks, dtype, mode):
     gemm = Gemm.dense(m, n, 32 * blocks, torch.device("cuda"), SHUFFLED, dtype, mode)
     for chip in TYPICAL.values():
         plans = planner.ranked(gemm, chip)

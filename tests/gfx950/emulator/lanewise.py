@@ -11,6 +11,7 @@ from .wave import LANE_NUMBERS, WORD
 _DPP = ("quad_perm", "row_shr", "row_shl", "row_ror", "row_mirror", "row_half_mirror")
 MODIFIERS = (
     *_DPP,
+    "row_bcast",
     *("row_mask", "bank_mask", "bound_ctrl"),
     *("src0_sel", "src1_sel", "dst_sel", "dst_unused"),
 )
@@ -41,6 +42,9 @@ def _dpp(wave, modifiers):
         source = in_row + modifiers.get("row_shl", 0) - modifiers.get("row_shr", 0)
     source_lanes = lanes - in_row + source % _ROW_LANES
     valid = (source >= 0) & (source < _ROW_LANES) & wave.active[source_lanes]
+    if last := modifiers.get("row_bcast"):  # the last of each 16 or 32 lanes, to the next as many
+        source_lanes = lanes // (last + 1) * (last + 1) - 1
+        valid = (source_lanes >= 0) & wave.active[source_lanes]
     enabled = modifiers["row_mask"] >> lanes // _ROW_LANES
     enabled &= modifiers["bank_mask"] >> in_row // _BANK_LANES
     return source_lanes, valid, (enabled & 1 == 1) & (valid | ("bound_ctrl" in modifiers))

@@ -6,6 +6,9 @@ An MFMA of side D multiplies A by B transposed. Lane l gives both operands row l
     D = 16   register r has row 4 * (l // 16) + r
     D = 32   register r has row 4 * (l // 32) + r % 4 + 8 * (r // 4)
 
+FP8 lies otherwise: a lane has the (l // D)-th run of 16 values from each half of K. Its scale is
+still that of the (l // D)-th block of 32, as for FP4.
+
 Sums are exact here until they are rounded to float32. The hardware may round sooner.
 """
 
@@ -16,10 +19,11 @@ from .faults import InactiveLanes, Unsupported
 from .opcodes import opcode
 from .wave import LANES, WORD
 
-_FP4_FORMAT = 4
+_E4M3_FORMAT, _FP4_FORMAT = 0, 4
 _FP4_SIZES = "16x16x128", "32x32x64"
 _E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
 _E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], 1)  # by byte, low nibble first
+_E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
 _E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
 _RUN_ROWS = 4
 _MANTISSA_BITS = 23
@@ -29,6 +33,13 @@ _SIGN_CODE = 8
 
 def _lane_bytes(wave, operand):
     return np.ascontiguousarray(wave.rows(operand).T).view(np.uint8)
+
+
+def _in_blocks(fp8_codes, side):
+    """Rearranges FP8 so that, as with FP4, each lane has one whole block."""
+    groups = LANES // side
+    rows = fp8_codes.reshape(groups, side, 2, 16).transpose(1, 2, 0, 3)
+    return rows.reshape(side, groups, 32).transpose(1, 0, 2).reshape(LANES, 32)
 
 
 def _multiply_add(wave, instruction, a, b):
@@ -50,14 +61,18 @@ def _multiply_add(wave, instruction, a, b):
     *(f"v_mfma{kind}_f32_{size}_f8f6f4" for kind in ("", "_scale") for size in _FP4_SIZES),
     modifiers=("cbsz", "blgp", "op_sel", "op_sel_hi"),
 )
-def _fp4_mfma(wave, instruction):
+def _scaled_mfma(wave, instruction):
     modifiers = instruction.modifiers
-    if not modifiers.get("cbsz") == modifiers.get("blgp") == _FP4_FORMAT:
-        raise Unsupported("an MFMA on another format than FP4")
+    formats = [modifiers.get(name, 0) for name in ("cbsz", "blgp")]
+    if not set(formats) <= {_E4M3_FORMAT, _FP4_FORMAT}:
+        raise Unsupported("an MFMA on another format than FP4 or E4M3")
 
     def values(side):
         codes = _lane_bytes(wave, instruction.operands[1 + side])
-        elements = _E2M1_PAIRS.take(codes, 0).reshape(LANES, -1)
+        if formats[side] == _FP4_FORMAT:
+            elements = _E2M1_PAIRS.take(codes, 0).reshape(LANES, -1)
+        else:
+            elements = _E4M3[_in_blocks(codes, 32 if "32x32" in instruction.opcode else 16)]
         if "scale" not in instruction.opcode:
             return elements
         scales = instruction.operands[4 + side]

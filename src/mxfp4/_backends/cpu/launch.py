@@ -16,6 +16,7 @@ from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 # The enumerators and structs of operands.h.
 _TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, FP4: 3, None: 3}
+_MODES = {"unquantized": 0, "mxfp4": 1, "fp8": 2}
 _ACTIVATIONS, _WEIGHT, _OUTPUT = "QQqqqqqq", "QQqq", "QqQq"
 _MULTIPLY_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}{_WEIGHT}{_OUTPUT}q")
 _QUANTIZE_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}QQ")
@@ -33,7 +34,7 @@ def _rows(tensor: Tensor) -> tuple[Tensor, int]:
 
 def prepare(gemm: Gemm, library: ctypes.CDLL) -> Multiply:
     call, pack = library.mxfp4_multiply, _MULTIPLY_OPERANDS.pack
-    m, n, k, w4a4 = gemm.m, gemm.n, gemm.k, gemm.x.format == "mxfp4"
+    m, n, k, mode = gemm.m, gemm.n, gemm.k, _MODES[gemm.x.format]
     x_form = m, k // BLOCK, _TYPES[gemm.x.dtype], RULE_CARRIES[gemm.x.rule or "floor"]
     shuffled, prequantized = gemm.weight.is_shuffled, not gemm.x.is_float
     rotate = gemm.x.rotation is not None
@@ -69,7 +70,7 @@ def prepare(gemm: Gemm, library: ctypes.CDLL) -> Multiply:
             out_type,
             bias_address,
             bias_type,
-            w4a4,
+            mode,
         )
         if not call(operands):
             raise MemoryError(f"no memory for the activations of a {m}x{n}x{k} product")

@@ -44,7 +44,7 @@ def _within_limits(k: int, program: Program) -> bool:
 
 
 class Gfx950(GpuBackend[int]):
-    """Unquantised activations, and sizes past the kernels' limits, go to the stand-in.
+    """FP8 and unquantised activations, and sizes past the kernels' limits, go to the stand-in.
 
     Its chip is a number of compute units.
     """

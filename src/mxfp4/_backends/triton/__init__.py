@@ -65,10 +65,12 @@ class Triton(GpuBackend[Chip]):
 
     def trials(self, device: torch.device, chip: Chip) -> Iterator[tuple[str, Gemm, Any]]:
         w4a4 = Gemm.dense(*_TRIAL_SHAPE, device)
+        w4a8 = Gemm.dense(*_TRIAL_SHAPE, device, activations="fp8")
         w4a16 = Gemm.dense(*_TRIAL_SHAPE, device, activations="unquantized")
         for name, gemm, staged, split in (
             ("the fused kernel", w4a4, False, False),
             ("the staged kernel with split K", w4a4, True, True),
+            ("the kernels for FP8 activations", w4a8, True, False),
             ("the kernel for unquantised activations", w4a16, False, False),
         ):
             ranked = self.ranked(gemm, chip)

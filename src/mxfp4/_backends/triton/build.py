@@ -13,7 +13,12 @@ from mxfp4._core.errors import BuildError
 from mxfp4._runtime.launcher import Start
 from mxfp4._runtime.program import Arguments, Kernel, Launch
 
-_MODULES = {"quantize": "quantize", "gemm": "gemm", "add_slices": "gemm"}
+_MODULES = {
+    "quantize": "quantize",
+    "quantize_fp8": "quantize",
+    "gemm": "gemm",
+    "add_slices": "gemm",
+}
 _POINTER_TYPES = {
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",

@@ -25,6 +25,11 @@ class Chip:
         return self.architecture in _FP4_ARCHITECTURES
 
     @property
+    def has_mixed_product(self) -> bool:
+        """Whether Triton multiplies FP4 by FP8 natively. For sm_12x it wants one format."""
+        return self.has_fp4_units and self.capability < 120
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 

@@ -60,7 +60,7 @@ def shared_bytes(plan: Plan, gemm: Gemm) -> int:
     """An upper bound on what Triton allocates: its ring of loads, and operands changing layout."""
     x_bytes = gemm.x.dtype.itemsize if gemm.x.is_float and not plan.staged else 2
     ring = plan.stages * plan.depth * (plan.tokens * x_bytes + plan.features * 5 // 8)
-    terms = 1 if gemm.x.format == "mxfp4" else 3
+    terms = 3 if gemm.x.format == "unquantized" else 1
     converted = plan.features + _converts_x(plan, gemm) * terms * plan.tokens
     return max(ring + 2 * plan.depth * converted, 4 * plan.tokens * plan.features) + 1024
 
@@ -111,7 +111,8 @@ def _suits(plan: Plan, gemm: Gemm, chip: Chip) -> bool:
 def _candidates(gemm: Gemm, chip: Chip) -> Iterator[Plan]:
     covering = next((tokens for tokens in _TILE_TOKENS if tokens >= gemm.m), _TILE_TOKENS[-1])
     heights = [tokens for tokens in _TILE_TOKENS if covering // 2 <= tokens <= covering]
-    stagings = (False, True) if gemm.x.rule else (False,)
+    # An FP8 scale depends on the whole token, which no program of the GEMM sees beforehand.
+    stagings = (False, True) if gemm.x.rule else (gemm.x.format == "fp8",)
     for staged, tokens, features, depth, slices, warps in itertools.product(
         stagings, heights, _TILE_FEATURES, _DEPTHS, _SLICES, _WARPS
     ):

@@ -7,13 +7,14 @@ import torch
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.triton.build import TritonKernel
 from mxfp4._backends.triton.chips import Chip
-from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
+from mxfp4._core.format import BLOCK, FP8_CARRY, RULE_CARRIES, Rule
 from mxfp4._core.integers import ceil_div
 from mxfp4._core.memory import ALIGNMENT
 from mxfp4._runtime.program import Launch, Program
 
 _QUANTIZE_TOKENS = 4
 _QUANTIZE_BLOCKS = 8
+_QUANTIZE_FP8_BLOCKS = 64
 _ADDED_FEATURES = 256
 
 
@@ -41,12 +42,21 @@ def _quantize(
     return kernel.launch((programs, 1), "x", *to, m, "row_vectors", k // BLOCK, RULE_CARRIES[rule])
 
 
+def _quantize_fp8(
+    chip: Chip, x: torch.dtype, out: torch.dtype, m: int, k: int, to: tuple[str, int | str]
+) -> Launch:
+    kernel = TritonKernel.of(
+        "quantize_fp8", chip, 4, x=x, out=out, scales=torch.uint8, TILE_BLOCKS=_QUANTIZE_FP8_BLOCKS
+    )
+    return kernel.launch((m, 1), "x", *to, m, "row_vectors", k // BLOCK, FP8_CARRY)
+
+
 def quantize_program(dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip) -> Program:
     return Program((_quantize(chip, dtype, torch.uint8, rows, k, rule, ("codes", "scales")),), {})
 
 
 def uses_fp4_units(gemm: Gemm, chip: Chip) -> bool:
-    return chip.has_fp4_units and gemm.x.format == "mxfp4"
+    return chip.has_fp4_units and gemm.x.format != "unquantized"
 
 
 def staged_dtype(gemm: Gemm, chip: Chip) -> torch.dtype:
@@ -80,14 +90,16 @@ class Plan:
         x_buffers: tuple[str, int | str] = "x", "x_scales"
         row_vectors: int | str = "row_vectors"
         if self.staged:
-            assert rule
             x = staged_dtype(gemm, chip)
-            row_bytes = k // 2 if x == torch.uint8 else k * x.itemsize
+            row_bytes = k // 2 if x == torch.uint8 and rule else k * x.itemsize
             scratch["staged"], row_vectors = m * row_bytes, row_bytes // ALIGNMENT
             x_buffers = "staged", 0
             if x == torch.uint8:
                 scratch["staged_scales"], x_buffers = m * k // BLOCK, ("staged", "staged_scales")
-            launches.append(_quantize(chip, gemm.x.dtype, x, m, k, rule, x_buffers))
+            if rule:
+                launches.append(_quantize(chip, gemm.x.dtype, x, m, k, rule, x_buffers))
+            else:
+                launches.append(_quantize_fp8(chip, gemm.x.dtype, x, m, k, x_buffers))
         kernel = TritonKernel.of(
             "gemm",
             chip,
@@ -104,6 +116,8 @@ class Plan:
             SHUFFLED=gemm.weight.is_shuffled,
             QUANTIZE=gemm.x.rule is not None and not self.staged,
             FP4_UNITS=uses_fp4_units(gemm, chip),
+            FP8_CODES=uses_fp4_units(gemm, chip) and gemm.x.format == "fp8",
+            MIXED=chip.has_mixed_product,
             HAS_BIAS=has_bias and self.slices == 1,
             TOKENS=self.tokens,
             FEATURES=self.features,

@@ -1,4 +1,4 @@
-// W4A16, in float32, which holds both operands exactly.
+// W4A16 and W4A8, in float32, which holds both operands exactly.
 //
 // W4A4 comes here too when its activations are too large for integer_product.h.
 #pragma once

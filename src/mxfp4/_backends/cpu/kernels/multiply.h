@@ -6,6 +6,7 @@
 
 #include "epilogue.h"
 #include "float_product.h"
+#include "fp8.h"
 #include "integer_product.h"
 #include "paired_product.h"
 #include "plain_weights.h"
@@ -64,8 +65,8 @@ inline MultiplyOperands band_of(MultiplyOperands operands, i64 first_row, i64 mo
 }
 
 template <class Product>
-Outcome multiply_in_bands(const MultiplyOperands& whole,
-                          typename StagedBand<Product>::Stage* stage) {
+Outcome multiply_in_bands(const MultiplyOperands& whole, typename StagedBand<Product>::Stage* stage,
+                          typename StagedBand<Product>::FinishRow* finish_row = nullptr) {
   const i64 blocks = whole.x.blocks, row_bytes = StagedBand<Product>::row_bytes(blocks);
   const i64 band_rows = even_rows(whole.x.rows, kBandBytes / row_bytes);
   for (i64 first_row = 0; first_row < whole.x.rows; first_row += band_rows) {
@@ -81,6 +82,7 @@ Outcome multiply_in_bands(const MultiplyOperands& whole,
     band.team.run(schedule.workers(), [&](int worker) {
       rows.finish(worker, [&](i64 row) {
         if (!x.fill_row(band.x, row, stage)) in_range = false;
+        if (finish_row) finish_row(x, row);
       });
       if (!in_range) return;
       PanelRow* own_totals = totals.data() + worker * schedule.task_totals();
@@ -92,7 +94,10 @@ Outcome multiply_in_bands(const MultiplyOperands& whole,
 }
 
 inline Outcome multiply(const MultiplyOperands& operands) {
-  if (!operands.w4a4) return multiply_in_bands<FloatProduct>(operands, FloatProduct::stage);
+  if (operands.mode != Mode::kMxfp4) {
+    const auto finish_row = operands.mode == Mode::kFp8 ? round_row_to_fp8 : nullptr;
+    return multiply_in_bands<FloatProduct>(operands, FloatProduct::stage, finish_row);
+  }
   using Integers = std::conditional_t<kAddersAreIdle, PairedProduct, IntegerProduct>;
   const Outcome outcome = multiply_in_bands<Integers>(operands, Integers::stage);
   if (outcome != Outcome::kOutOfRange) return outcome;

@@ -6,6 +6,9 @@
 
 enum class Type : i64 { kBf16, kFp16, kFp32, kMxfp4 };
 
+// What activations become before they are multiplied.
+enum class Mode : i64 { kUnquantized, kMxfp4, kFp8 };
+
 constexpr int float_bytes(Type type) { return type == Type::kFp32 ? 4 : 2; }
 
 struct Activations {
@@ -38,7 +41,7 @@ struct MultiplyOperands {
   Activations x;
   Weight weight;
   Output out;
-  i64 w4a4;
+  Mode mode;
 };
 
 struct QuantizeOperands {

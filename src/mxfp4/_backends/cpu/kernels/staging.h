@@ -14,12 +14,15 @@ class StagedBand {
  public:
   using Chunk = typename Product::StagedChunk;
   using Stage = decltype(Product::stage);
+  using FinishRow = void(const StagedBand&, i64 row);
 
   static i64 row_bytes(i64 blocks) { return chunks(blocks) * sizeof(Chunk); }
 
   StagedBand(i64 rows, i64 blocks) : rows_(rows), blocks_(blocks), memory_(rows * chunks(blocks)) {}
 
   explicit operator bool() const { return bool(memory_); }
+
+  i64 blocks() const { return blocks_; }
 
   int chunk_blocks(i64 first_block) const {
     return int(min<i64>(Product::kChunkBlocks, blocks_ - first_block));

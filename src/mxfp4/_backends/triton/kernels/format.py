@@ -1,4 +1,4 @@
-"""MXFP4 arithmetic on tiles. Tiles are [rows, K], and `elements` are [rows, blocks, 32]."""
+"""MXFP4 and FP8 arithmetic on tiles. Tiles are [rows, K], and `elements` are [rows, blocks, 32]."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,9 @@ _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _INFINITY = tl.constexpr(0x7F800000)
 _ONE = tl.constexpr(0x3F800000)
 _LARGEST_E2M1_EXPONENT = tl.constexpr(2)
+_LARGEST_E4M3_EXPONENT = tl.constexpr(8)
+_LEAST_NORMAL_E4M3 = tl.constexpr(0x3C800000)  # 2^-6
+_E4M3_LOST_BITS = tl.constexpr(20)  # of float32's mantissa
 
 
 @triton.jit
@@ -58,7 +61,7 @@ def round_blocks(x: tl.tensor, rule_carry: tl.tensor) -> tuple[tl.tensor, tl.ten
 
 @triton.jit
 def to_values(elements: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """What `round_blocks` returned, as bf16, which holds every MXFP4 value."""
+    """Elements times their scales, as bf16. It holds every MXFP4 value, and FP8 from 2^-130 up."""
     return _by_row(elements * _scale_values(scales)[:, :, None]).to(tl.bfloat16)
 
 
@@ -72,6 +75,49 @@ def to_codes(elements: tl.tensor) -> tl.tensor:
     codes = tl.maximum(leading - HALF, (leading != 0).to(tl.int32)) | ((bits >> 28) & 8)
     even, odd = tl.split(_by_block(_by_row(codes), 2))
     return (even | (odd << 4)).to(tl.uint8)
+
+
+@triton.jit
+def magnitude_bits(x: tl.tensor) -> tl.tensor:
+    """As these integers, magnitudes keep their order, and NaN comes after infinity."""
+    return x.to(tl.float32).to(tl.int32, bitcast=True) & _MAGNITUDE
+
+
+@triton.jit
+def fp8_scales(largest: tl.tensor, carry: tl.tensor) -> tl.tensor:
+    """Each token's scale byte, from the largest of its `magnitude_bits`."""
+    scales = tl.maximum(((largest + carry) >> _MANTISSA_BITS) - _LARGEST_E4M3_EXPONENT, 1)
+    return tl.where(largest < _INFINITY, scales, NAN_SCALE)
+
+
+@triton.jit
+def round_to_e4m3(x: tl.tensor, scales: tl.tensor) -> tl.tensor:
+    """Floats over their scales [rows, blocks], as E4M3 `elements` in float32."""
+    bits = _by_block(x, BLOCK).to(tl.float32).to(tl.int32, bitcast=True)
+    magnitudes = bits & _MAGNITUDE
+    sizes = _float(magnitudes) * _float((2 * _BIAS - scales) << _MANTISSA_BITS)[:, :, None]
+    # As in `round_blocks`, the adder rounds, here to three mantissa bits.
+    binades = tl.maximum(sizes.to(tl.int32, bitcast=True) & _INFINITY, _LEAST_NORMAL_E4M3)
+    magic = _float(binades + (_E4M3_LOST_BITS << _MANTISSA_BITS))
+    rounded = (sizes + magic - magic).to(tl.int32, bitcast=True)
+    return _float(tl.where((scales != NAN_SCALE)[:, :, None], rounded | (bits ^ magnitudes), 0))
+
+
+@triton.jit
+def to_fp8_codes(elements: tl.tensor) -> tl.tensor:
+    """E4M3 values as bytes. At 2^-120 times the size, float32 has E4M3's exponent field."""
+    bits = (_by_row(elements) * 2.0**-120).to(tl.int32, bitcast=True)
+    return (((bits >> _E4M3_LOST_BITS) & 0x7F) | ((bits >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def fp4_to_fp8_codes(codes: tl.tensor) -> tl.tensor:
+    """Bytes of two E2M1 codes each, as E4M3 codes of the same values."""
+    HALF: tl.constexpr = 0x30  # E4M3's 0.5
+    nibbles = _by_row(tl.join(codes & 0xF, codes >> 4))
+    sizes = nibbles & 7
+    # From 1 up, the exponent and the mantissa bit only move. Below are zero and a half.
+    return (tl.where(sizes > 1, sizes * 4 + HALF, sizes * HALF) | (nibbles & 8) << 4).to(tl.uint8)
 
 
 @triton.jit

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from mxfp4._backends.triton.kernels.format import (
+    fp4_to_fp8_codes,
     round_blocks,
     split_off_bf16,
     to_codes,
@@ -71,6 +72,8 @@ def gemm(
     SHUFFLED: tl.constexpr,
     QUANTIZE: tl.constexpr,  # whether float activations are quantised here
     FP4_UNITS: tl.constexpr,  # codes are then bytes, and otherwise words
+    FP8_CODES: tl.constexpr,  # whether x holds E4M3 codes, for those units
+    MIXED: tl.constexpr,  # whether they take FP4 weights beside it
     HAS_BIAS: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -91,7 +94,10 @@ def gemm(
             wc = load_rows(w_codes, BLOCKS, features, N, first, BLOCKS, STEP_BLOCKS)
             ws = load_plain_scales(w_scales, features, N, first, BLOCKS, STEP_BLOCKS)
 
-        values = load_rows(x, row_vectors, tokens, m, first, BLOCKS, STEP_BLOCKS)
+        if FP8_CODES:  # a block takes as many bytes as two blocks of FP4
+            values = load_rows(x, row_vectors, tokens, m, 2 * first, 2 * BLOCKS, 2 * STEP_BLOCKS)
+        else:
+            values = load_rows(x, row_vectors, tokens, m, first, BLOCKS, STEP_BLOCKS)
         if x.dtype.element_ty.is_int():
             xc, xs = values, load_plain_scales(x_scales, tokens, m, first, BLOCKS, STEP_BLOCKS)
             if not FP4_UNITS:
@@ -103,7 +109,12 @@ def gemm(
             else:
                 values = to_values(elements, xs)
 
-        if FP4_UNITS:
+        if FP8_CODES and MIXED:
+            sums = tl.dot_scaled(wc, ws.to(tl.uint8), "e2m1", xc.T, xs.to(tl.uint8), "e4m3", sums)
+        elif FP8_CODES:
+            w8 = fp4_to_fp8_codes(wc)
+            sums = tl.dot_scaled(w8, ws.to(tl.uint8), "e4m3", xc.T, xs.to(tl.uint8), "e4m3", sums)
+        elif FP4_UNITS:
             sums = tl.dot_scaled(wc, ws.to(tl.uint8), "e2m1", xc.T, xs.to(tl.uint8), "e2m1", sums)
         else:
             sums = _add_product(widen(wc, ws), values, sums)

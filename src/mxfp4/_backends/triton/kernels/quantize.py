@@ -1,9 +1,18 @@
-"""The quantiser, for `mxfp4.quantize` and for the first launch of a product that is not fused."""
+"""The quantisers, for `mxfp4.quantize` and for the first launch of a product that is not fused."""
 
 import triton
 import triton.language as tl
 
-from mxfp4._backends.triton.kernels.format import round_blocks, to_codes, to_values
+from mxfp4._backends.triton.kernels.format import (
+    BLOCK,
+    fp8_scales,
+    magnitude_bits,
+    round_blocks,
+    round_to_e4m3,
+    to_codes,
+    to_fp8_codes,
+    to_values,
+)
 from mxfp4._backends.triton.kernels.operands import await_predecessor, columns_of, load_rows
 
 
@@ -48,3 +57,39 @@ def quantize(
     else:
         _store(out, to_codes(elements), tokens, m, first, row_blocks, TILE_BLOCKS)
         _store(scales, own_scales.to(tl.uint8), tokens, m, first, row_blocks, TILE_BLOCKS)
+
+
+@triton.jit
+def quantize_fp8(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    m: tl.tensor,
+    row_vectors: tl.tensor,
+    row_blocks: tl.tensor,
+    carry: tl.tensor,
+    TILE_BLOCKS: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
+) -> None:
+    """A program reads one token twice: to find its scale, and then to round it.
+
+    It writes E4M3 codes and, as the matrix units want, a copy of the scale for each block. If `out`
+    is bf16, it writes only the quantised values.
+    """
+    token = (tl.program_id(0) + tl.arange(0, 1)).to(tl.int64)
+    await_predecessor(EARLY_LAUNCH)
+
+    largest = tl.zeros((1, TILE_BLOCKS * BLOCK), tl.int32)
+    for first in range(0, row_blocks, TILE_BLOCKS):
+        values = load_rows(x, row_vectors, token, m, first, row_blocks, TILE_BLOCKS)
+        largest = tl.maximum(largest, magnitude_bits(values))
+    own_scales = tl.full((1, TILE_BLOCKS), fp8_scales(tl.max(largest), carry), tl.int32)
+
+    for first in range(0, row_blocks, TILE_BLOCKS):
+        values = load_rows(x, row_vectors, token, m, first, row_blocks, TILE_BLOCKS)
+        elements = round_to_e4m3(values, own_scales)
+        if out.dtype.element_ty == tl.bfloat16:
+            _store(out, to_values(elements, own_scales), token, m, first, row_blocks, TILE_BLOCKS)
+        else:
+            _store(out, to_fp8_codes(elements), token, m, first, row_blocks, TILE_BLOCKS)
+            _store(scales, own_scales.to(tl.uint8), token, m, first, row_blocks, TILE_BLOCKS)
