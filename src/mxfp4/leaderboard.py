@@ -18,7 +18,7 @@ _K_MULTIPLE = 64
 
 
 def _takes(n: int, k: int) -> bool:
-    return n % layouts.STRIP_ROWS == 0 and k % _K_MULTIPLE == 0
+    return n % layouts.CODE_TILE_ROWS == 0 and k % _K_MULTIPLE == 0
 
 
 def _task_weights(weight: MXFP4Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -33,8 +33,8 @@ def _task_weights(weight: MXFP4Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def _check_sizes(n: int, k: int) -> None:
     if not _takes(n, k):
         raise ValueError(
-            f"the task needs N to be a multiple of {layouts.STRIP_ROWS} and K of {_K_MULTIPLE}, "
-            f"not N = {n} and K = {k}; mxfp4.linear takes other sizes"
+            f"the task needs N to be a multiple of {layouts.CODE_TILE_ROWS} and K of "
+            f"{_K_MULTIPLE}, not N = {n} and K = {k}; mxfp4.linear takes other sizes"
         )
 
 

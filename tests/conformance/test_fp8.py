@@ -62,8 +62,8 @@ def tokens_of(values, largest, m):
 
 @each_batch
 @pytest.mark.parametrize("case", CONTRACT)
-def test_fp8_contract(target, case, m, n=N, k=K):
-    x, w = CONTRACT[case](target.randn(m, k), target.randn(n, k))
+def test_fp8_contract(target, case, m):
+    x, w = CONTRACT[case](target.randn(m, K), target.randn(N, K))
     if case == "wide-both":  # where huge weights meet a token's least values
         x = same_at_any_scale(x)
     weight = mxfp4.pack(target.quantize(w))
@@ -124,9 +124,9 @@ def test_fp8_leaves_the_weights_as_they_are(target, m, exponent):
 
 
 @each_batch
-def test_fp8_tiny_huge_and_zero_tokens_side_by_side(target, m, n=N, k=K):
+def test_fp8_tiny_huge_and_zero_tokens_side_by_side(target, m):
     sizes = 2.0 ** torch.linspace(-110, 110, m, device=target.device).round()[:, None]
-    x, weight = (target.randn(m, k) * sizes).bfloat16(), target.weight(n, k)
+    x, weight = (target.randn(m, K) * sizes).bfloat16(), target.weight(N, K)
     x[2], x[4] = 0.0, -0.0
     result = w4a8(target, x, weight, out_dtype=FP32)
     assert_within_bound(result / sizes, answer(x, weight, activations="fp8") / sizes)
@@ -135,8 +135,8 @@ def test_fp8_tiny_huge_and_zero_tokens_side_by_side(target, m, n=N, k=K):
 
 @each_batch
 @pytest.mark.parametrize("bad", ["nan", "inf", "-inf"])
-def test_fp8_nan_reaches_exactly_the_outputs_that_it_feeds(target, m, bad, n=N, k=K):
-    x, w = target.randn(m, k), target.randn(n, k)
+def test_fp8_nan_reaches_exactly_the_outputs_that_it_feeds(target, m, bad):
+    x, w = target.randn(m, K), target.randn(N, K)
     w[:, -32:] = x[:, 32:64] = 0  # not even zeros may hide it
     clean = w4a8(target, x, mxfp4.pack(target.quantize(w)))
     x[3, -9] = x[-1, 0] = w[17, 40] = float(bad)

@@ -1,4 +1,4 @@
-"""Every back end must rotate exactly as `_rotation.py` says, in its kernels or before them."""
+"""Every back end must rotate exactly as `_core/rotation.py` says, in its kernels or before them."""
 
 import numpy
 import pytest
@@ -85,7 +85,7 @@ def test_float16_does_not_overflow(target):
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_value_that_is_not_finite_spoils_only_its_token(target, poison):
+def test_a_value_that_is_not_finite_reaches_only_its_token(target, poison):
     x = target.randn(3, 64)
     x[1, 40] = poison
     result = target.linear(x, quantize(target, target.randn(16, 64)))

@@ -31,13 +31,13 @@ int main() {
   for (Case c; std::fread(&c, sizeof c, 1, stdin) == 1;) {
     const Bytes values = read_buffer(), x_scales = read_buffer();
     const Bytes codes = read_buffer(), scales = read_buffer(), bias = read_buffer();
-    const Team team{nullptr, c.threads};
+    const ThreadPool pool{nullptr, c.threads};
     const i64 row_bytes = values.size() / c.m;
     const Activations x{values.data(), x_scales.data(), row_bytes,    c.m,
                         c.blocks,      c.x_type,        c.rule_carry, c.rotate};
 
     Bytes out(c.m * c.n * float_bytes(c.out_type));
-    const MultiplyOperands product{team,
+    const MultiplyOperands product{pool,
                                    x,
                                    {codes.data(), scales.data(), c.n, c.shuffled},
                                    {out.data(), c.out_type, bias.data(), c.bias_type},
@@ -47,7 +47,7 @@ int main() {
     if (c.x_type == Type::kMxfp4) continue;
 
     Bytes new_codes(c.m * c.blocks * kBlockBytes), new_scales(c.m * c.blocks);
-    const QuantizeOperands quantization{team, x, new_codes.data(), new_scales.data()};
+    const QuantizeOperands quantization{pool, x, new_codes.data(), new_scales.data()};
     mxfp4_quantize(&quantization);
     write_buffer(new_codes);
     write_buffer(new_scales);

@@ -40,7 +40,7 @@ def test_any_number_of_threads_gives_the_same_bits(target, activations, m, n, k)
 
 
 @pytest.mark.parametrize("activations", [*ALL_MODES, "prequantized"])
-def test_activations_that_take_several_bands(target, activations):
+def test_activations_that_take_several_slabs(target, activations):
     x, weight, bias = target.randn(601, 16416), target.weight(35, 16416), target.randn(35)
     if activations == "prequantized":
         x, activations = target.quantize(x), "mxfp4"

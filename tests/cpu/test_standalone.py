@@ -19,11 +19,11 @@ from mxfp4._core.rotation import rotate
 from mxfp4._runtime import cxx
 from tests.support import ALL_MODES, FLOATS, RULES, answer, assert_right, assert_same_bytes, spread
 
-# Each side of a register tile, a panel, a strip, a scale tile and a chunk.
+# Each side of a register tile, a column tile, a code tile, a scale tile and a k-tile.
 MS = [*range(1, 9), 13, 25]
 NS = [1, 3, 4, 7, 9, 15, 16, 17, 31, 32, 33, 47, 49, 65, 130]
 BLOCKS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33]
-# Several tasks down, wide tasks, several bands, and fewer rows than threads.
+# Several tasks down, wide tasks, several slabs, and fewer rows than threads.
 LARGE_SHAPES = [(295, 37, 5), (100, 270, 70), (70, 5, 3100), (1, 1000, 129)]
 
 

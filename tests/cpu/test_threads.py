@@ -45,7 +45,7 @@ def lend(monkeypatch, parallel_for, threads):
     """Puts a Python function in the place of torch's pool."""
     function = PARALLEL_FOR(parallel_for)
     monkeypatch.setattr(
-        launch, "team", lambda: (ctypes.cast(function, ctypes.c_void_p).value, threads)
+        launch, "thread_pool", lambda: (ctypes.cast(function, ctypes.c_void_p).value, threads)
     )
 
 
@@ -53,7 +53,7 @@ def lend(monkeypatch, parallel_for, threads):
 def test_work_runs_on_torchs_own_threads():
     before, after = run("""
 from mxfp4._backends.cpu import threads
-pool, count = threads.team()
+pool, count = threads.thread_pool()
 assert pool and count == 3
 torch.randn(1 << 20).sin()
 print(sorted(os.listdir("/proc/self/task")))

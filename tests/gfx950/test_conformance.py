@@ -35,10 +35,10 @@ FAMILIES = {
         {"gemm_fused"},
     ),
     "split": (
-        lambda plans: FusedPlan(32, 4, 2, 2, 1, splits=2, band_tiles=2),
+        lambda plans: FusedPlan(32, 4, 2, 2, 1, splits=2, raster_group=2),
         {"gemm_fused", "sum_splits"},
     ),
-    "tiled": (lambda plans: replace(TILINGS[0], band_tiles=2), {"quantize", "gemm_tiled"}),
+    "tiled": (lambda plans: replace(TILINGS[0], raster_group=2), {"quantize", "gemm_tiled"}),
 }
 
 
@@ -152,8 +152,8 @@ def test_each_rule_from_the_subnormals_up(family, rule):
 @pytest.mark.parametrize(
     "plan",
     [
-        *(replace(tiling, band_tiles=2) for tiling in TILINGS),
-        FusedPlan(8, 4, 1, 1, 1, band_tiles=3),  # five rounds, with waves that only quantise
+        *(replace(tiling, raster_group=2) for tiling in TILINGS),
+        FusedPlan(8, 4, 1, 1, 1, raster_group=3),  # five rounds, with waves that only quantise
         FusedPlan(16, 8, 3, 2, 1, splits=2),  # two rounds
         FusedPlan(64, 8, 8, 1, 1, splits=5),
     ],

@@ -28,16 +28,16 @@ MISTAKES = {
         (
             "gemm_fused.hip",
             "    shared.scales[place",
-            "    if (place.piece < 4) shared.scales[place",
+            "    if (place.vector < 4) shared.scales[place",
         ),
         faults.UnwrittenLds,
     ),
     "rounds share one buffer": (
         FUSED,
-        ("gemm_fused.hip", "shared[side]", "shared[0]"),
+        ("gemm_fused.hip", "shared[stage]", "shared[0]"),
         faults.MissingBarrier,
     ),
-    "no barrier before the last step": (
+    "no barrier before the last k-tile": (
         TILED,
         ("gemm_tiled.hip", "    barrier();", "    if (!is_last) barrier();"),
         faults.MissingBarrier,

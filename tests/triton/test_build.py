@@ -38,7 +38,7 @@ def build(architecture, gemm, staged, split):
     """The first such plan's GEMM as assembly, after compiling its other kernels too."""
     chip = TYPICAL[architecture]
     ranked = planner.ranked(gemm, chip)
-    plan = next(plan for plan in ranked if (plan.staged, plan.slices > 1) == (staged, split))
+    plan = next(plan for plan in ranked if (plan.staged, plan.splits > 1) == (staged, split))
     compiled = {kernel.name: kernel.compile() for kernel in plan.program(gemm, chip).kernels}
     assert len(compiled) == 1 + staged + split
     assert compiled["gemm"].metadata.shared <= planner.shared_bytes(plan, gemm)

@@ -46,7 +46,7 @@ class EmulatedTriton(triton.Triton):
 
     def plans(self, gemm):
         plans = super().plans(gemm)
-        return [p for p in plans if self.kind in (None, (p.staged, p.slices > 1))]
+        return [p for p in plans if self.kind in (None, (p.staged, p.splits > 1))]
 
 
 @functools.cache
@@ -98,7 +98,7 @@ def test_each_kind_of_plan(install, staged, split):
     linear.test_ragged_shapes(TARGET, 17, 35, 800, "mxfp4")
     accuracy.test_nan_reaches_exactly_the_outputs_that_it_feeds(TARGET, 6, "nan")
     assert "gemm" in launched
-    assert ("add_slices" in launched) == split
+    assert ("sum_splits" in launched) == split
 
 
 @pytest.mark.parametrize("case", CONTRACT)
@@ -135,7 +135,8 @@ def fp8_launched(request, install, monkeypatch):
     """gfx950 also stands in for the chips that multiply W4A8 in the other two ways."""
     monkeypatch.setattr(Chip, "has_mixed_product", request.param == "mixed")
     monkeypatch.setattr(Chip, "has_fp4_units", request.param != "bf16")
-    monkeypatch.setattr(fp8, "SIDE", 128)
+    for name, size in {"SIDE": 128, "N": 18, "K": 2080}.items():  # K is over one quantiser tile
+        monkeypatch.setattr(fp8, name, size)
     planner._ranked.cache_clear()
     yield install()
     planner._ranked.cache_clear()
@@ -156,11 +157,10 @@ def test_fp8_rounding(fp8_launched, dtype):
 
 @pytest.mark.parametrize("fp8_launched", ["mixed", "bf16"], indirect=True)
 def test_fp8_products(fp8_launched):
-    m, n, k = 5, 18, 2080  # a token is more than one tile of the quantiser
     for case in "largest-x", "largest-w":
-        fp8.test_fp8_contract(TARGET, case, m, n, k)
-    fp8.test_fp8_tiny_huge_and_zero_tokens_side_by_side(TARGET, m, n, k)
-    fp8.test_fp8_nan_reaches_exactly_the_outputs_that_it_feeds(TARGET, m, "inf", n, k)
+        fp8.test_fp8_contract(TARGET, case, 5)
+    fp8.test_fp8_tiny_huge_and_zero_tokens_side_by_side(TARGET, 5)
+    fp8.test_fp8_nan_reaches_exactly_the_outputs_that_it_feeds(TARGET, 5, "inf")
     assert {"quantize_fp8", "gemm"} <= fp8_launched
 
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(
 def test_each_kind_of_plan_meets_the_contract_on_ragged_shapes(staged, split):
     m, n, k = 21, 131, 1824
     gemm = Gemm.dense(m, n, k, GPU, SHUFFLED, bias_dtype=torch.bfloat16, out_dtype=torch.float32)
-    plan = next(p for p in BACKEND.plans(gemm) if (p.staged, p.slices > 1) == (staged, split))
+    plan = next(p for p in BACKEND.plans(gemm) if (p.staged, p.splits > 1) == (staged, split))
     multiply = BACKEND.prepare_plan(gemm, plan)
     for case, make in CONTRACT.items():
         x, w = make(TRITON.randn(m, k), TRITON.randn(n, k))

@@ -25,10 +25,10 @@ def test_every_chip_has_plans_that_fit_it_and_cover_the_product(m, n, blocks, dt
         plans = planner.ranked(gemm, chip)
         for plan in plans[0], plans[-1]:
             assert planner.shared_bytes(plan, gemm) <= chip.shared_bytes
-            tiles, slices = gemm_launch(plan, gemm, chip).grid[:2]
+            tiles, splits = gemm_launch(plan, gemm, chip).grid[:2]
             assert tiles * plan.tokens * plan.features >= m * n
-            slice_values = plan.slice_steps(gemm.k) * plan.depth
-            assert (slices - 1) * slice_values < gemm.k <= slices * slice_values
+            split_values = plan.split_k_tiles(gemm.k) * plan.tile_k
+            assert (splits - 1) * split_values < gemm.k <= splits * split_values
 
 
 def test_a_thousand_batch_sizes_share_a_few_kernels():

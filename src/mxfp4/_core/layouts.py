@@ -8,27 +8,31 @@ from torch.nn.functional import pad
 from mxfp4._core.format import BLOCK, BLOCK_BYTES
 from mxfp4._core.integers import round_up
 
-STRIP_ROWS = 16
+CODE_TILE_ROWS = 16
 SCALE_TILE_ROWS = 32
 SCALE_TILE_BLOCKS = 8
 AITER_SCALE_ROWS = 256  # aiter pads its shuffled scales to a multiple of this
 
 
 def shuffle_codes(codes: Tensor) -> Tensor:
-    """Makes each strip of 16 rows contiguous, block after block. Rows are padded with zeros.
+    """Makes each tile of 16 rows contiguous, block after block. Rows are padded with zeros.
 
     | block 0: row 0, 1, ... 15 | block 1: row 0, 1, ... 15 | ...      16 bytes each
     """
-    rows, width = round_up(codes.shape[0], STRIP_ROWS), codes.shape[1]
+    rows, width = round_up(codes.shape[0], CODE_TILE_ROWS), codes.shape[1]
     padded = pad(codes, (0, 0, 0, rows - codes.shape[0]))
-    strips = padded.reshape(rows // STRIP_ROWS, STRIP_ROWS, width // BLOCK_BYTES, BLOCK_BYTES)
-    return strips.transpose(1, 2).reshape(rows, width)
+    tiles = padded.reshape(
+        rows // CODE_TILE_ROWS, CODE_TILE_ROWS, width // BLOCK_BYTES, BLOCK_BYTES
+    )
+    return tiles.transpose(1, 2).reshape(rows, width)
 
 
 def unshuffle_codes(shuffled: Tensor, n: int) -> Tensor:
     rows, width = shuffled.shape
-    strips = shuffled.reshape(rows // STRIP_ROWS, width // BLOCK_BYTES, STRIP_ROWS, BLOCK_BYTES)
-    return strips.transpose(1, 2).reshape(rows, width)[:n]
+    tiles = shuffled.reshape(
+        rows // CODE_TILE_ROWS, width // BLOCK_BYTES, CODE_TILE_ROWS, BLOCK_BYTES
+    )
+    return tiles.transpose(1, 2).reshape(rows, width)[:n]
 
 
 def shuffle_scales(scales: Tensor, row_multiple: int = SCALE_TILE_ROWS) -> Tensor:
@@ -88,7 +92,7 @@ class Shuffled(Layout):
 
     def shapes(self, n: int, k: int) -> tuple[tuple[int, int], tuple[int, int]]:
         scales = round_up(n, SCALE_TILE_ROWS), round_up(k // BLOCK, SCALE_TILE_BLOCKS)
-        return (round_up(n, STRIP_ROWS), k // 2), scales
+        return (round_up(n, CODE_TILE_ROWS), k // 2), scales
 
     def pack(self, codes: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         return shuffle_codes(codes), shuffle_scales(scales)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxfp4._backends.base import Multiply
-from mxfp4._backends.cpu.threads import TEAM, team
+from mxfp4._backends.cpu.threads import THREAD_POOL, thread_pool
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
@@ -18,8 +18,8 @@ from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 _TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, FP4: 3, None: 3}
 _MODES = {"unquantized": 0, "mxfp4": 1, "fp8": 2}
 _ACTIVATIONS, _WEIGHT, _OUTPUT = "QQqqqqqq", "QQqq", "QqQq"
-_MULTIPLY_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}{_WEIGHT}{_OUTPUT}q")
-_QUANTIZE_OPERANDS = struct.Struct(f"={TEAM}{_ACTIVATIONS}QQ")
+_MULTIPLY_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}{_WEIGHT}{_OUTPUT}q")
+_QUANTIZE_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}QQ")
 
 
 def _rows(tensor: Tensor) -> tuple[Tensor, int]:
@@ -56,7 +56,7 @@ def prepare(gemm: Gemm, library: ctypes.CDLL) -> Multiply:
             bias = bias.contiguous()
             bias_address = bias.data_ptr()
         operands = pack(
-            *team(),
+            *thread_pool(),
             x.data_ptr(),
             x_scales_address,
             row_bytes,
@@ -85,7 +85,13 @@ def quantize(x: Tensor, rule: Rule, library: ctypes.CDLL, rotate: bool = False) 
     form = math.prod(leading), k // BLOCK, _TYPES[x.dtype], RULE_CARRIES[rule], rotate
     library.mxfp4_quantize(
         _QUANTIZE_OPERANDS.pack(
-            *team(), values.data_ptr(), 0, row_bytes, *form, codes.data_ptr(), scales.data_ptr()
+            *thread_pool(),
+            values.data_ptr(),
+            0,
+            row_bytes,
+            *form,
+            codes.data_ptr(),
+            scales.data_ptr(),
         )
     )
     return MXFP4Tensor(codes, scales)

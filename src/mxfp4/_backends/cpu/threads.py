@@ -7,8 +7,8 @@ import torch
 
 from mxfp4._runtime.torch_libraries import library_torch_calls
 
-# The struct `Team` of threads.h.
-TEAM = "Qq"
+# The struct `ThreadPool` of threads.h.
+THREAD_POOL = "Qq"
 _OMP_PAUSE_SOFT = 1
 
 
@@ -42,6 +42,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_release_the_pool, after_in_child=_leave_the_pool)
 
 
-def team() -> tuple[int, int]:
-    """The fields of a `Team`, for a call from this thread."""
+def thread_pool() -> tuple[int, int]:
+    """The fields of a `ThreadPool`, for a call from this thread."""
     return _parallel_for, torch.get_num_threads()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gfx950 import build, planner, plans
-from mxfp4._backends.gfx950.chip import COMPUTE_UNITS, STEP
+from mxfp4._backends.gfx950.chip import COMPUTE_UNITS, K_TILE
 from mxfp4._backends.gfx950.plans import FusedPlan, Plan
 from mxfp4._backends.gpu import GpuBackend
 from mxfp4._core.format import Rule
@@ -25,7 +25,7 @@ _LARGEST_K = _LARGEST_ROW_BYTES // torch.float32.itemsize
 # Ragged in every dimension, and long enough to go round each kernel's loop.
 _TRIAL_SHAPE = 37, 70, 1376
 _TRIALS: dict[str, tuple[Plan, torch.dtype]] = {
-    "the fused kernel": (FusedPlan(32, 8, 2, 2, 1, band_tiles=2), torch.bfloat16),
+    "the fused kernel": (FusedPlan(32, 8, 2, 2, 1, raster_group=2), torch.bfloat16),
     "the fused kernel with split K": (FusedPlan(16, 4, 3, 1, 2, splits=3), torch.float32),
     "the tiled kernel": (planner.TILINGS[0], torch.float32),
 }
@@ -100,7 +100,7 @@ class Gfx950(GpuBackend[int]):
 
     def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         # Blocks are independent, so dense rows can be cut anew to fill every workgroup.
-        rows = x.view(-1, STEP) if x.is_contiguous() and x.numel() % STEP == 0 else x
+        rows = x.view(-1, K_TILE) if x.is_contiguous() and x.numel() % K_TILE == 0 else x
         k = rows.shape[-1]
         if not _within_limits(k, plans.quantize_program(x.dtype, x.numel() // k, k, rule)):
             return self.stand_in.quantize(x, rule)

@@ -14,9 +14,9 @@ LANES = 64
 VECTOR_INSTRUCTION_CYCLES = 4
 MFMA_CYCLES = 16  # for 16 by 16 by 128 in FP4, which makes 10.1 PFLOP/s
 
-STRIP = 16
-PANEL = 32
-STEP = 256
-PIECE = 8
-# The codes and scales of one step of one row.
-STEP_BYTES = 136
+MFMA_ROWS = 16
+PAIR_ROWS = 32  # two MFMA tiles, whose scales are interleaved
+K_TILE = 256
+VECTOR_VALUES = 8  # what a lane quantises at a time
+# The codes and scales of one k-tile of one row.
+K_TILE_BYTES = 136

@@ -7,7 +7,7 @@ import torch
 
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.gfx950.build import HipKernel
-from mxfp4._backends.gfx950.chip import LANES, PANEL, PIECE, STEP
+from mxfp4._backends.gfx950.chip import K_TILE, LANES, PAIR_ROWS, VECTOR_VALUES
 from mxfp4._backends.gfx950.operands import Value, operands
 from mxfp4._backends.gpu import TYPE_NAMES, epilogue_macros
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
@@ -16,8 +16,8 @@ from mxfp4._core.layouts import SHUFFLED
 from mxfp4._runtime.program import Arguments, Launch, Program
 
 _QUANTIZE_THREADS = 256
-_QUAD = 4
-_QUAD_BYTES = 16
+_LANE_FEATURES = 4
+_FLOAT4_BYTES = 16
 
 
 # Scratch buffers.
@@ -40,7 +40,9 @@ def _quantize(
     kernel = HipKernel.of(
         "quantize", input=TYPE_NAMES[dtype], shuffled=shuffled, threads=_QUANTIZE_THREADS
     )
-    return _launch(kernel, arguments, ceil_div(rows, PANEL) * ceil_div(k, STEP), _QUANTIZE_THREADS)
+    return _launch(
+        kernel, arguments, ceil_div(rows, PAIR_ROWS) * ceil_div(k, K_TILE), _QUANTIZE_THREADS
+    )
 
 
 def quantize_program(dtype: torch.dtype, rows: int, k: int, rule: Rule) -> Program:
@@ -77,34 +79,36 @@ class FusedPlan:
 
     tokens: int
     waves: int
-    panel_waves: int
+    feature_waves: int
     k_waves: int
-    wave_steps: int
+    wave_k_tiles: int
     splits: int = 1
-    band_tiles: int = 1
+    raster_group: int = 1
 
     @property
     def features(self) -> int:
-        return self.panel_waves * PANEL
+        return self.feature_waves * PAIR_ROWS
 
     @property
-    def round_steps(self) -> int:
-        return self.k_waves * self.wave_steps
+    def round_k_tiles(self) -> int:
+        return self.k_waves * self.wave_k_tiles
 
     @property
-    def lane_pieces(self) -> int:
-        """The pieces of x that a lane quantises in a round."""
-        return ceil_div(self.tokens * self.round_steps * STEP // PIECE, self.waves * LANES)
+    def lane_vectors(self) -> int:
+        """The vectors of x that a lane quantises in a round."""
+        return ceil_div(
+            self.tokens * self.round_k_tiles * K_TILE // VECTOR_VALUES, self.waves * LANES
+        )
 
     def rounds(self, k: int) -> int:
-        return ceil_div(k, STEP * self.splits * self.round_steps)
+        return ceil_div(k, K_TILE * self.splits * self.round_k_tiles)
 
     def workgroups(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features) * self.splits
 
     def program(self, gemm: Gemm) -> Program:
         m, n, output = gemm.m, gemm.n, _output_macros(gemm)
-        x_type, quads = TYPE_NAMES[gemm.x.dtype], m * ceil_div(n, _QUAD)
+        x_type, float4s = TYPE_NAMES[gemm.x.dtype], m * ceil_div(n, _LANE_FEATURES)
         arguments = _operands(gemm, partial_sums="partial_sums" if self.splits > 1 else 0)
         kernel = HipKernel.of("gemm_fused", input=x_type, shape_k=gemm.k, **output, **asdict(self))
         multiply = _launch(kernel, arguments, self.workgroups(m, n), self.waves * LANES)
@@ -112,8 +116,8 @@ class FusedPlan:
             return _shuffle(gemm).then(Program((multiply,), {}))
         # There is little to add, so workgroups of one wave spread it over the most compute units.
         kernel = HipKernel.of("sum_splits", splits=self.splits, threads=LANES, **output)
-        add = _launch(kernel, arguments, ceil_div(quads, LANES), LANES)
-        scratch = {"partial_sums": self.splits * quads * _QUAD_BYTES}
+        add = _launch(kernel, arguments, ceil_div(float4s, LANES), LANES)
+        scratch = {"partial_sums": self.splits * float4s * _FLOAT4_BYTES}
         return _shuffle(gemm).then(Program((multiply, add), scratch))
 
 
@@ -123,17 +127,17 @@ class TiledPlan:
 
     token_waves: int
     feature_waves: int
-    wave_token_panels: int
-    wave_feature_panels: int
-    band_tiles: int = 1
+    wave_token_pairs: int
+    wave_feature_pairs: int
+    raster_group: int = 1
 
     @property
     def tokens(self) -> int:
-        return self.token_waves * self.wave_token_panels * PANEL
+        return self.token_waves * self.wave_token_pairs * PAIR_ROWS
 
     @property
     def features(self) -> int:
-        return self.feature_waves * self.wave_feature_panels * PANEL
+        return self.feature_waves * self.wave_feature_pairs * PAIR_ROWS
 
     def workgroups(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features)

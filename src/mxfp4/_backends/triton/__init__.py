@@ -74,7 +74,7 @@ class Triton(GpuBackend[Chip]):
             ("the kernel for unquantised activations", w4a16, False, False),
         ):
             ranked = self.ranked(gemm, chip)
-            yield name, gemm, next(p for p in ranked if (p.staged, p.slices > 1) == (staged, split))
+            yield name, gemm, next(p for p in ranked if (p.staged, p.splits > 1) == (staged, split))
 
     def environment(self, device: torch.device) -> str:
         return f"{torch.cuda.get_device_name(device)}; Triton {_triton_version()}"

@@ -17,7 +17,7 @@ _MODULES = {
     "quantize": "quantize",
     "quantize_fp8": "quantize",
     "gemm": "gemm",
-    "add_slices": "gemm",
+    "sum_splits": "gemm",
 }
 _POINTER_TYPES = {
     torch.bfloat16: "*bf16",

@@ -17,15 +17,15 @@ from mxfp4._core.integers import ceil_div
 
 _TILE_TOKENS = (16, 32, 64, 128)
 _TILE_FEATURES = (32, 64, 128)
-_DEPTHS = (64, 128, 256, 512)
-_SLICES = (1, 2, 3, 4, 6, 7, 8, 14, 16)
+_TILE_KS = (64, 128, 256, 512)
+_SPLITS = (1, 2, 3, 4, 6, 7, 8, 14, 16)
 _WARPS = (4, 8)
-_MOST_LANE_VALUES = 192  # of both operands in one step; more would spill
+_MOST_LANE_VALUES = 192  # of both operands in one k-tile; more would spill
 _MOST_LANE_SUMS = 64
 _MOST_PARTIAL_SUMS = 1 << 22
 _PROCESSOR_REGISTERS = 65536
 _BASE_REGISTERS = 48
-_FP4_UNIT_DEPTH = 128
+_FP4_UNIT_K = 128
 _TENSOR_MEMORY_ROWS = 128  # sm_100 multiplies scaled blocks only in tiles this tall
 _TENSOR_MEMORY_CAPABILITIES = range(100, 120)
 _WEIGHT_BYTES = 17 / 32
@@ -41,10 +41,10 @@ class Costs(NamedTuple):
     hbm_byte: float = 1.2e-07
     wave: float = 0.0126
     warp: float = 0.00546
-    # For each step of the loop:
+    # For each k-tile:
     latency: float = 0.481
     lane_value: float = 0.00317
-    widened_value: float = 3.18e-05
+    dequantized_value: float = 3.18e-05
     quantized_value: float = 2.38e-05
     loaded_value: float = 1.9e-05
     product: float = 7.17e-08
@@ -59,33 +59,33 @@ def _converts_x(plan: Plan, gemm: Gemm) -> bool:
 def shared_bytes(plan: Plan, gemm: Gemm) -> int:
     """An upper bound on what Triton allocates: its ring of loads, and operands changing layout."""
     x_bytes = gemm.x.dtype.itemsize if gemm.x.is_float and not plan.staged else 2
-    ring = plan.stages * plan.depth * (plan.tokens * x_bytes + plan.features * 5 // 8)
+    ring = plan.stages * plan.tile_k * (plan.tokens * x_bytes + plan.features * 5 // 8)
     terms = 3 if gemm.x.format == "unquantized" else 1
     converted = plan.features + _converts_x(plan, gemm) * terms * plan.tokens
-    return max(ring + 2 * plan.depth * converted, 4 * plan.tokens * plan.features) + 1024
+    return max(ring + 2 * plan.tile_k * converted, 4 * plan.tokens * plan.features) + 1024
 
 
 def estimate(plan: Plan, gemm: Gemm, chip: Chip, costs: Costs) -> float:
     """Microseconds. A processor's programs are bound by latency in waves, or by their work."""
-    programs = ceil_div(plan.tiles(gemm.m, gemm.n) * plan.slices, chip.processors)
+    programs = ceil_div(plan.tiles(gemm.m, gemm.n) * plan.splits, chip.processors)
     lanes, converts = plan.warps * chip.warp_lanes, _converts_x(plan, gemm)
-    lane_values = plan.depth * (plan.features + converts * 3 * plan.tokens) / lanes
+    lane_values = plan.tile_k * (plan.features + converts * 3 * plan.tokens) / lanes
     registers = _BASE_REGISTERS + lane_values + plan.tokens * plan.features / lanes
     capacity = min(
         max(1, int(_PROCESSOR_REGISTERS / (registers * lanes))),
         chip.shared_bytes // shared_bytes(plan, gemm),
     )
     latency = costs.latency + lane_values * costs.lane_value
-    work = plan.features * (costs.widened_value + plan.tokens * costs.product)
+    work = plan.features * (costs.dequantized_value + plan.tokens * costs.product)
     work += plan.tokens * (costs.quantized_value if converts else costs.loaded_value)
     work *= 1 + lane_values * costs.crowding
-    steps = plan.slice_steps(gemm.k)
+    k_tiles = plan.split_k_tiles(gemm.k)
     time = costs.launch + plan.staged * costs.quantize_launch
-    if plan.slices > 1:
-        time += costs.add_launch + plan.slices * gemm.m * gemm.n * costs.partial_sum
+    if plan.splits > 1:
+        time += costs.add_launch + plan.splits * gemm.m * gemm.n * costs.partial_sum
     return time + math.hypot(
-        ceil_div(programs, capacity) * (costs.wave + steps * latency),
-        programs * (plan.warps * costs.warp + steps * plan.depth * work),
+        ceil_div(programs, capacity) * (costs.wave + k_tiles * latency),
+        programs * (plan.warps * costs.warp + k_tiles * plan.tile_k * work),
         gemm.n * gemm.k * _WEIGHT_BYTES * costs.hbm_byte,
     )
 
@@ -95,15 +95,13 @@ def _suits(plan: Plan, gemm: Gemm, chip: Chip) -> bool:
     in_registers = plan.features + _converts_x(plan, gemm) * 2 * plan.tokens
     if uses_fp4_units(gemm, chip):
         needs_tall_tiles = chip.capability in _TENSOR_MEMORY_CAPABILITIES
-        if plan.depth < _FP4_UNIT_DEPTH or (
-            needs_tall_tiles and plan.features < _TENSOR_MEMORY_ROWS
-        ):
+        if plan.tile_k < _FP4_UNIT_K or (needs_tall_tiles and plan.features < _TENSOR_MEMORY_ROWS):
             return False
     return (
-        plan.depth * in_registers <= _MOST_LANE_VALUES * lanes
+        plan.tile_k * in_registers <= _MOST_LANE_VALUES * lanes
         and plan.tokens * plan.features <= _MOST_LANE_SUMS * lanes
-        and (plan.slices - 1) * plan.slice_steps(gemm.k) * plan.depth < gemm.k
-        and (plan.slices - 1) * gemm.m * gemm.n <= _MOST_PARTIAL_SUMS
+        and (plan.splits - 1) * plan.split_k_tiles(gemm.k) * plan.tile_k < gemm.k
+        and (plan.splits - 1) * gemm.m * gemm.n <= _MOST_PARTIAL_SUMS
         and shared_bytes(plan, gemm) <= chip.shared_bytes
     )
 
@@ -113,11 +111,11 @@ def _candidates(gemm: Gemm, chip: Chip) -> Iterator[Plan]:
     heights = [tokens for tokens in _TILE_TOKENS if covering // 2 <= tokens <= covering]
     # An FP8 scale depends on the whole token, which no program of the GEMM sees beforehand.
     stagings = (False, True) if gemm.x.rule else (gemm.x.format == "fp8",)
-    for staged, tokens, features, depth, slices, warps in itertools.product(
-        stagings, heights, _TILE_FEATURES, _DEPTHS, _SLICES, _WARPS
+    for staged, tokens, features, tile_k, splits, warps in itertools.product(
+        stagings, heights, _TILE_FEATURES, _TILE_KS, _SPLITS, _WARPS
     ):
-        stages = min(3, ceil_div(gemm.k, depth * slices))
-        plan = Plan(staged, tokens, features, depth, slices, warps, stages)
+        stages = min(3, ceil_div(gemm.k, tile_k * splits))
+        plan = Plan(staged, tokens, features, tile_k, splits, warps, stages)
         if _suits(plan, gemm, chip):
             yield plan
 

@@ -60,7 +60,7 @@ def uses_fp4_units(gemm: Gemm, chip: Chip) -> bool:
 
 
 def staged_dtype(gemm: Gemm, chip: Chip) -> torch.dtype:
-    """What a separate quantiser writes: codes, or values that then need no widening."""
+    """What a separate quantiser writes: codes, or values that then need no dequantising."""
     return torch.uint8 if uses_fp4_units(gemm, chip) else torch.bfloat16
 
 
@@ -69,13 +69,13 @@ class Plan:
     staged: bool  # whether a launch of its own quantises the activations
     tokens: int
     features: int
-    depth: int  # values of K in a step of the loop
-    slices: int
+    tile_k: int  # values of K in a k-tile, which is one iteration of the main loop
+    splits: int  # of K
     warps: int
-    stages: int  # steps whose loads are in flight
+    stages: int  # k-tiles whose loads are in flight
 
-    def slice_steps(self, k: int) -> int:
-        return ceil_div(k, self.depth * self.slices)
+    def split_k_tiles(self, k: int) -> int:
+        return ceil_div(k, self.tile_k * self.splits)
 
     def tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features)
@@ -110,7 +110,7 @@ class Plan:
             w_codes=codes,
             w_scales=torch.uint8,
             bias=bias,
-            out=gemm.epilogue.out_dtype if self.slices == 1 else torch.float32,
+            out=gemm.epilogue.out_dtype if self.splits == 1 else torch.float32,
             N=n,
             BLOCKS=k // BLOCK,
             SHUFFLED=gemm.weight.is_shuffled,
@@ -118,27 +118,27 @@ class Plan:
             FP4_UNITS=uses_fp4_units(gemm, chip),
             FP8_CODES=uses_fp4_units(gemm, chip) and gemm.x.format == "fp8",
             MIXED=chip.has_mixed_product,
-            HAS_BIAS=has_bias and self.slices == 1,
+            HAS_BIAS=has_bias and self.splits == 1,
             TOKENS=self.tokens,
             FEATURES=self.features,
-            STEP_BLOCKS=self.depth // BLOCK,
-            SLICE_STEPS=self.slice_steps(k),
+            TILE_BLOCKS=self.tile_k // BLOCK,
+            SPLIT_K_TILES=self.split_k_tiles(k),
         )
-        sums = "out" if self.slices == 1 else "partial_sums"
+        sums = "out" if self.splits == 1 else "partial_sums"
         values = *x_buffers, "codes", "scales", "bias", sums, m, row_vectors
-        grid = self.tiles(m, n), self.slices
+        grid = self.tiles(m, n), self.splits
         launches.append(kernel.launch(grid, *values, RULE_CARRIES[rule] if rule else 0))
-        if self.slices > 1:
-            scratch[sums] = self.slices * m * n * torch.float32.itemsize
+        if self.splits > 1:
+            scratch[sums] = self.splits * m * n * torch.float32.itemsize
             adder = TritonKernel.of(
-                "add_slices",
+                "sum_splits",
                 chip,
                 warps=2,
                 partials=torch.float32,
                 bias=bias,
                 out=gemm.epilogue.out_dtype,
                 N=n,
-                SLICES=self.slices,
+                SPLITS=self.splits,
                 HAS_BIAS=has_bias,
                 FEATURES=_ADDED_FEATURES,
             )

@@ -23,6 +23,14 @@ _VERSION = 2
 # Version 1 differs only in these names of plans' fields, by back end.
 _RENAMED_FIELDS = {
     "hopper": {"teams": "cta_splits", "shared_factors": "per_token_scales", "strips": "warp_tiles"},
+    "gfx950": {
+        "panel_waves": "feature_waves",
+        "wave_steps": "wave_k_tiles",
+        "band_tiles": "raster_group",
+        "wave_token_panels": "wave_token_pairs",
+        "wave_feature_panels": "wave_feature_pairs",
+    },
+    "triton": {"depth": "tile_k", "slices": "splits"},
 }
 _CHOICES = {
     "dtype": ("bfloat16", "float16", "float32"),

@@ -2,7 +2,7 @@
 #include "tasks.h"
 
 struct Operands {
-  Team team;
+  ThreadPool pool;
   const u8* data;
   i64 bytes;
 };
@@ -31,10 +31,10 @@ static u64 fold(const u8* data, i64 bytes) {
 // The exclusive or of all the buffer's 64-bit words.
 extern "C" [[gnu::visibility("default")]] u64 read_floor(const void* argument) {
   const auto operands = load<Operands>(argument);
-  const int workers = operands.team.workers_for(operands.bytes, kLeastBytes);
+  const int workers = operands.pool.workers_for(operands.bytes, kLeastBytes);
   const i64 share = round_up(ceil_div(operands.bytes, workers), kCacheLineBytes);
   std::atomic<u64> folded = 0;
-  Tasks::run(operands.team, workers, workers, [&](int, i64 task) {
+  Tasks::run(operands.pool, workers, workers, [&](int, i64 task) {
     folded ^= fold(operands.data + task * share, min(share, operands.bytes - task * share));
   });
   return folded;

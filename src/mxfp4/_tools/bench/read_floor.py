@@ -21,7 +21,7 @@ WORD_BYTES = 16
 _THREADS = 256
 _THREAD_WORDS = 4
 _OPERANDS = struct.Struct("=QQQ")
-_OPERANDS_ON_CPU = struct.Struct(f"={threads.TEAM}Qq")
+_OPERANDS_ON_CPU = struct.Struct(f"={threads.THREAD_POOL}Qq")
 _FIRST_WITH_DEPENDENT_LAUNCH = (9, 0)
 
 
@@ -49,7 +49,7 @@ def _cpu_reader() -> Callable[[Tensor], object]:
     read = cxx.load(cxx.compile_cached(files, name, options)).read_floor
     read.restype = ctypes.c_uint64
     return lambda buffer: read(
-        _OPERANDS_ON_CPU.pack(*threads.team(), buffer.data_ptr(), len(buffer))
+        _OPERANDS_ON_CPU.pack(*threads.thread_pool(), buffer.data_ptr(), len(buffer))
     )
 
 

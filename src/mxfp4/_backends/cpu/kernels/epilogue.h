@@ -1,4 +1,4 @@
-// Adds the bias to a panel's totals, rounds them and stores them.
+// Adds the bias to a column tile's totals, rounds them and stores them.
 #pragma once
 
 #include "floats.h"
@@ -15,19 +15,20 @@ INLINE void store_row(u8* to, Floats left, Floats right) {
     store(to, shuffle<lane_of_row>(Words(left)));
     store(to + sizeof left, shuffle<lane_of_row>(Words(right)));
   } else {
-    using Halves = Vector<u16, kPanelColumns>;
-    store(to, shuffle<half_of_column>(Halves(narrow<kType>(left)), Halves(narrow<kType>(right))));
+    using Halves = Vector<u16, kTileColumns>;
+    store(to, shuffle<half_of_column>(Halves(from_float32<kType>(left)),
+                                      Halves(from_float32<kType>(right))));
   }
 }
 
 class Epilogue {
  public:
-  // For the panel at `first_row` and `first_column` of `out`, which has `n` columns.
+  // For the column tile at `first_row` and `first_column` of `out`, which has `n` columns.
   Epilogue(const Output& out, i64 n, i64 first_row, i64 first_column)
       : type_(out.type),
-        columns_(int(min<i64>(kPanelColumns, n - first_column))),
+        columns_(int(min<i64>(kTileColumns, n - first_column))),
         row_bytes_(n * float_bytes(type_)),
-        panel_(out.data + first_row * row_bytes_ + first_column * float_bytes(type_)) {
+        corner_(out.data + first_row * row_bytes_ + first_column * float_bytes(type_)) {
     for (int v = 0; out.bias && v * kLanes < columns_; ++v) {
       const u8* from = out.bias + (first_column + v * kLanes) * float_bytes(out.bias_type);
       const Floats in_order = load_floats(out.bias_type, from, columns_ - v * kLanes);
@@ -35,13 +36,13 @@ class Epilogue {
     }
   }
 
-  void store(const PanelRow* totals, int first_row, int rows) const {
+  void store(const TileRow* totals, int first_row, int rows) const {
     with_float_type(type_, [&](auto type) {
       constexpr int kBytes = float_bytes(type);
       for (int row = first_row; row < first_row + rows; ++row) {
-        u8 ragged[kPanelColumns * kBytes];
-        u8* to = panel_ + row * row_bytes_;
-        u8* whole = columns_ == kPanelColumns ? to : ragged;
+        u8 ragged[kTileColumns * kBytes];
+        u8* to = corner_ + row * row_bytes_;
+        u8* whole = columns_ == kTileColumns ? to : ragged;
         store_row<type()>(whole, totals[row][0] + bias_[0], totals[row][1] + bias_[1]);
         if (whole == ragged) std::memcpy(to, ragged, columns_ * kBytes);
       }
@@ -52,6 +53,6 @@ class Epilogue {
   Type type_;
   int columns_;
   i64 row_bytes_;
-  u8* panel_;
-  PanelRow bias_ = {};
+  u8* corner_;
+  TileRow bias_ = {};
 };

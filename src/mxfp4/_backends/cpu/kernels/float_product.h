@@ -7,16 +7,16 @@
 #include "weights.h"
 
 struct FloatProduct {
-  static constexpr int kChunkBlocks = 4;
-  // A step takes one nibble of a word of codes.
-  static constexpr int kWordSteps = kWordValues;
+  static constexpr int kBlocksPerKTile = 4;
+  // Each nibble of a word of codes is one operand.
+  static constexpr int kOperandsPerWord = kWordValues;
 
-  struct StagedChunk {
-    float values[kChunkBlocks][2][kBlockBytes];  // the even elements of a block, then the odd
+  struct StagedKTile {
+    float values[kBlocksPerKTile][2][kBlockBytes];  // the even elements of a block, then the odd
   };
 
   static bool stage(const Activations& x, i64 row, i64 first_block, int count,
-                    StagedChunk& staged) {
+                    StagedKTile& staged) {
     if (x.rotate) {
       read_rotated(x, row, first_block, count, staged.values);
       return true;
@@ -31,8 +31,8 @@ struct FloatProduct {
   }
 
   static bool stage_quantized(const Activations& x, i64 row, i64 first_block, int count,
-                              StagedChunk& staged) {
-    u8 codes[kChunkBlocks][kBlockBytes], scales[kChunkBlocks];
+                              StagedKTile& staged) {
+    u8 codes[kBlocksPerKTile][kBlockBytes], scales[kBlocksPerKTile];
     read_quantized(x, row, first_block, count, reinterpret_cast<u8*>(codes), scales);
     for (int i = 0; i < count; ++i) {
       const float scale = scale_values(broadcast<Words>(u32(scales[i])), 0)[0];
@@ -45,21 +45,21 @@ struct FloatProduct {
   }
 
   using Operand = Floats;
-  using Decoded = DecodedBlock<Operand, kWordSteps>;
+  using Decoded = DecodedBlock<Operand, kOperandsPerWord>;
 
   INLINE static Operand decode(Words codes, int step, Floats scales) {
     return elements(codes >> step * kCodeBits) * scales;
   }
 
   template <int kRows, class WeightBlock>
-  INLINE static void accumulate(Floats (&sums)[kRows][kPanelVectors], const StagedChunk* x,
+  INLINE static void accumulate(Floats (&sums)[kRows][kTileVectors], const StagedKTile* x,
                                 int block, const WeightBlock& weights) {
     DO_NOT_UNROLL for (int word = 0; word < kBlockWords; ++word) {
-      UNROLL for (int step = 0; step < kWordSteps; ++step) {
+      UNROLL for (int step = 0; step < kOperandsPerWord; ++step) {
         const Operand w[] = {weights.operand(word, step, 0), weights.operand(word, step, 1)};
         UNROLL for (int row = 0; row < kRows; ++row) {
           const float value = x[row].values[block][step % 2][word * (kWordValues / 2) + step / 2];
-          UNROLL for (int v = 0; v < kPanelVectors; ++v) sums[row][v] += w[v] * value;
+          UNROLL for (int v = 0; v < kTileVectors; ++v) sums[row][v] += w[v] * value;
         }
       }
     }

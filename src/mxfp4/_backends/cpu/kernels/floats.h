@@ -16,7 +16,7 @@ constexpr float kFp16SubnormalStep = 0x1p-24f;
 
 // Ignores the high half.
 template <Type kType>
-INLINE Floats widen(Words bits) {
+INLINE Floats to_float32(Words bits) {
   if constexpr (kType == Type::kBf16) return Floats(bits << 16);
   const Ints size = Ints(bits & (kFp16Sign - 1));
   const Ints normal = (size << kFp16LostBits) + kFp16Rebias;
@@ -33,7 +33,7 @@ INLINE Words round_off(Words bits) {
 }
 
 template <Type kType>
-INLINE Words narrow(Floats values) {
+INLINE Words from_float32(Floats values) {
   const Words bits = Words(values);
   if constexpr (kType == Type::kBf16) {
     return values == values ? round_off<16>(bits) : broadcast<Words>(kQuietNan >> 16);
@@ -58,7 +58,7 @@ inline Floats load_floats(Type type, const u8* from, int count) {
   }
   if (type == Type::kFp32) return load<Floats>(from);
   const Words bits = convert<Words>(load<Vector<u16, kLanes>>(from));
-  return type == Type::kBf16 ? widen<Type::kBf16>(bits) : widen<Type::kFp16>(bits);
+  return type == Type::kBf16 ? to_float32<Type::kBf16>(bits) : to_float32<Type::kFp16>(bits);
 }
 
 // A block with its even and odd elements apart, as the low and high nibbles of its codes are.
@@ -76,8 +76,8 @@ struct FloatBlock {
         block.halves[0][part] = Floats(shuffle<even_lane>(first, second));
         block.halves[1][part] = Floats(shuffle<odd_lane>(first, second));
       } else {
-        block.halves[0][part] = widen<kType>(first);
-        block.halves[1][part] = widen<kType>(first >> 16);
+        block.halves[0][part] = to_float32<kType>(first);
+        block.halves[1][part] = to_float32<kType>(first >> 16);
       }
     }
     return block;

@@ -22,11 +22,11 @@ INLINE Floats round_to_e4m3(Floats values) {
   return Floats(Words(size + magic - magic) | (Words(values) & kSignBit));
 }
 
-inline void round_row_to_fp8(const StagedBand<FloatProduct>& x, i64 row) {
+inline void round_row_to_fp8(const StagedSlab<FloatProduct>& x, i64 row) {
   const auto for_each_vector = [&](auto visit) {
-    for (i64 block = 0; block < x.blocks(); block += FloatProduct::kChunkBlocks) {
+    for (i64 block = 0; block < x.blocks(); block += FloatProduct::kBlocksPerKTile) {
       u8* values = reinterpret_cast<u8*>(x.at(row, block)->values);
-      const int vectors = x.chunk_blocks(block) * kBlockValues / kLanes;
+      const int vectors = x.blocks_in_k_tile(block) * kBlockValues / kLanes;
       for (int i = 0; i < vectors; ++i) visit(values + i * sizeof(Floats));
     }
   };

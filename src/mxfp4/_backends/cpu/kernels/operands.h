@@ -37,7 +37,7 @@ struct Output {
 };
 
 struct MultiplyOperands {
-  Team team;
+  ThreadPool pool;
   Activations x;
   Weight weight;
   Output out;
@@ -45,7 +45,7 @@ struct MultiplyOperands {
 };
 
 struct QuantizeOperands {
-  Team team;
+  ThreadPool pool;
   Activations x;
   u8* codes;
   u8* scales;

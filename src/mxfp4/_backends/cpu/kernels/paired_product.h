@@ -17,21 +17,21 @@ struct PairedProduct : IntegerProduct {
   // out, so that multiplies can start while the first additions run.
   static constexpr bool is_paired(int word) { return word == 1 || word == 2; }
 
-  struct StagedChunk : IntegerProduct::StagedChunk {
-    u32 paired_seeds[kChunkBlocks];  // the seeds, less the cross terms
+  struct StagedKTile : IntegerProduct::StagedKTile {
+    u32 paired_seeds[kBlocksPerKTile];  // the seeds, less the cross terms
   };
 
   static bool stage(const Activations& x, i64 row, i64 first_block, int count,
-                    StagedChunk& staged) {
+                    StagedKTile& staged) {
     if (!IntegerProduct::stage(x, row, first_block, count, staged)) return false;
-    Words paired_lanes = {}, cross_terms[kChunkBlocks / kQuads];
+    Words paired_lanes = {}, cross_terms[kBlocksPerKTile / kQuads];
     UNROLL for (int i = 0; i < kLanes; ++i) paired_lanes[i] = is_paired(i % kBlockWords) ? ~0 : 0;
-    UNROLL for (int i = 0; i < kChunkBlocks / kQuads; ++i) {
+    UNROLL for (int i = 0; i < kBlocksPerKTile / kQuads; ++i) {
       const Words even = load<Words>(staged.integers[0] + i * kQuads);
       const Words odd = load<Words>(staged.integers[1] + i * kQuads);
       cross_terms[i] = (dot(add_bytes(even, bias()), odd) - dot(bias(), odd)) & paired_lanes;
     }
-    UNROLL for (int block = 0; block < kChunkBlocks; block += kLanes) {
+    UNROLL for (int block = 0; block < kBlocksPerKTile; block += kLanes) {
       const Words seeds = load<Words>(staged.seeds + block);
       store(staged.paired_seeds + block, seeds - sum_each_block(cross_terms + block / kQuads));
     }
@@ -39,10 +39,10 @@ struct PairedProduct : IntegerProduct {
   }
 
   struct Decoded : IntegerProduct::Decoded {
-    Words cross_terms[kPanelVectors];
+    Words cross_terms[kTileVectors];
 
     INLINE void complete() {
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
         Words sum = {};
         UNROLL for (int word = 0; word < kBlockWords; ++word) {
           if (is_paired(word)) sum += dot(operand(word, 0, v), operand(word, 1, v));
@@ -56,19 +56,19 @@ struct PairedProduct : IntegerProduct {
   using IntegerProduct::accumulate;
 
   template <int kRows>
-  INLINE static void accumulate(Floats (&sums)[kRows][kPanelVectors], const StagedChunk* x,
+  INLINE static void accumulate(Floats (&sums)[kRows][kTileVectors], const StagedKTile* x,
                                 int block, const Decoded& weights) {
     const auto seed = [&](int row, int v) {
       return x[row].paired_seeds[block] - weights.cross_terms[v];
     };
-    BlockSum dots[kRows][kPanelVectors];
+    BlockSum dots[kRows][kTileVectors];
     UNROLL for (int word = 0; word < kBlockWords; ++word) {
-      UNROLL for (int step = 0; step < kWordSteps; ++step) {
+      UNROLL for (int step = 0; step < kOperandsPerWord; ++step) {
         if (is_paired(word) && step == 1) continue;  // step 0 did both
         UNROLL for (int row = 0; row < kRows; ++row) {
           const Words own = broadcast<Words>(x[row].integers[step][block][word]);
           const Words odd = broadcast<Words>(x[row].integers[1][block][word]);
-          UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+          UNROLL for (int v = 0; v < kTileVectors; ++v) {
             const Words w = weights.operand(word, step, v);
             if (is_paired(word)) {
               dots[row][v].add(add_bytes(w, odd), add_bytes(weights.operand(word, 1, v), own));
@@ -82,7 +82,7 @@ struct PairedProduct : IntegerProduct {
       }
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
         const Words bits = dots[row][v].finish(seed(row, v));
         sums[row][v] += (Floats(bits) - x[row].magics[block]) * weights.scales[v];
       }

@@ -93,8 +93,8 @@ constexpr i64 kLeastQuantizedBlocks = 256;
 inline void quantize(const QuantizeOperands& operands) {
   const Activations& x = operands.x;
   const i64 blocks = x.rows * x.blocks;
-  const int workers = operands.team.workers_for(blocks, kLeastQuantizedBlocks);
-  Tasks::run(operands.team, workers, ceil_div(blocks, kLeastQuantizedBlocks), [&](int, i64 task) {
+  const int workers = operands.pool.workers_for(blocks, kLeastQuantizedBlocks);
+  Tasks::run(operands.pool, workers, ceil_div(blocks, kLeastQuantizedBlocks), [&](int, i64 task) {
     const i64 end = min(blocks, (task + 1) * kLeastQuantizedBlocks);
     for (i64 at = task * kLeastQuantizedBlocks, count; at < end; at += count) {
       count = min(end - at, x.blocks - at % x.blocks);

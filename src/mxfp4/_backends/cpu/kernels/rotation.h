@@ -46,7 +46,7 @@ INLINE FloatBlock rotate(FloatBlock block) {
     butterflies_from<1>(half);
     UNROLL for (Floats& part : half) {
       part *= kHadamardNormalizer;
-      if constexpr (kType == Type::kBf16) part = widen<kType>(narrow<kType>(part));
+      if constexpr (kType == Type::kBf16) part = to_float32<kType>(from_float32<kType>(part));
     }
   }
   return block;

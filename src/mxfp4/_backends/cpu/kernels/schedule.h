@@ -1,20 +1,23 @@
 // Cuts a product into tasks that fit the caches. No choice here changes a bit of the result.
 //
-//              panels
-//            +---+---+---+---+---
-//     rows   | task 0| task 1| ...      For each chunk along K, a task takes its panels in turn.
-//            +-------+-------+---       The decoded patch stays in L1 while the rows pass it, and
-//     rows   |  ...  |       |          the rows' chunk and the totals stay in L2.
+//              columns
+//            +--------+--------+---
+//     rows   | task 0 | task 1 | ...
+//            +--------+--------+---
+//     rows   |  ...   |        |
+//
+// For each k-tile, a task takes its column tiles in turn. The decoded weights stay in L1 while the
+// rows pass them, and the rows' k-tile and the totals stay in L2.
 #pragma once
 
 #include "weights.h"
 
-// The staged activations of a band. This bounds the memory that a call needs.
-constexpr i64 kBandBytes = 8 << 20;
-// Enough that decoding a patch costs little beside multiplying by it.
+// The staged activations of a slab. This bounds the memory that a call needs.
+constexpr i64 kSlabBytes = 8 << 20;
+// Enough that decoding a weight tile costs little beside multiplying by it.
 constexpr i64 kMostTaskRows = 288;
 // Rows that take no more than this stay in L2 from one task to the next. Larger ones come from
-// further away, so a task uses each chunk for several panels.
+// further away, so a task uses each k-tile for several column tiles.
 constexpr i64 kResidentBytes = 256 << 10;
 constexpr i64 kWideTaskColumns = 128;
 // Fewer products of two blocks than this are not worth a thread of their own. Decoding the weights
@@ -35,21 +38,21 @@ struct Task {
 
 class Schedule {
  public:
-  Schedule(const Team& team, i64 m, i64 n, i64 blocks, i64 staged_row_bytes) : m_(m), n_(n) {
-    const double block_products = double(m + kDecodingRows) * round_up(n, kPanelColumns) * blocks;
-    workers_ = team.workers_for(block_products, kLeastBlockProducts);
+  Schedule(const ThreadPool& pool, i64 m, i64 n, i64 blocks, i64 staged_row_bytes) : m_(m), n_(n) {
+    const double block_products = double(m + kDecodingRows) * round_up(n, kTileColumns) * blocks;
+    workers_ = pool.workers_for(block_products, kLeastBlockProducts);
     const i64 wanted = workers_ > 1 ? workers_ * kTasksPerWorker : 1;
     rows_ = even_rows(m, kMostTaskRows);
     const bool resident = rows_ <= kTileRows || rows_ * staged_row_bytes <= kResidentBytes;
-    columns_ = resident ? kPanelColumns : kWideTaskColumns;
-    while (tasks() < wanted && columns_ > kPanelColumns) columns_ /= 2;
+    columns_ = resident ? kTileColumns : kWideTaskColumns;
+    while (tasks() < wanted && columns_ > kTileColumns) columns_ /= 2;
     while (tasks() < wanted && rows_ > kTileRows) rows_ = round_up(rows_ / 2, kTileRows);
   }
 
   int workers() const { return workers_; }
   i64 tasks() const { return ceil_div(m_, rows_) * ceil_div(n_, columns_); }
-  // How many PanelRow totals a task needs.
-  i64 task_totals() const { return rows_ * columns_ / kPanelColumns; }
+  // How many TileRow totals a task needs.
+  i64 task_totals() const { return rows_ * columns_ / kTileColumns; }
 
   Task operator[](i64 index) const {
     const i64 across = ceil_div(n_, columns_);

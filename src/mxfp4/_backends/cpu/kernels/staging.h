@@ -1,48 +1,49 @@
-// Brings a band of activation rows into the form and order in which tiles read them:
+// Packs a slab (as many rows of activations as fit the scratch memory) for the microkernel:
 //
-//   | chunk 0             | chunk 1 ...
+//   | k-tile 0            | k-tile 1 ...
 //   | row 0 | row 1 | ... |
 //
-// A row's last chunk may have fewer blocks, but takes as much room.
+// A row's last k-tile may have fewer blocks, but takes as much room.
 #pragma once
 
 #include "buffer.h"
 #include "operands.h"
 
 template <class Product>
-class StagedBand {
+class StagedSlab {
  public:
-  using Chunk = typename Product::StagedChunk;
+  using KTile = typename Product::StagedKTile;
   using Stage = decltype(Product::stage);
-  using FinishRow = void(const StagedBand&, i64 row);
+  using FinishRow = void(const StagedSlab&, i64 row);
 
-  static i64 row_bytes(i64 blocks) { return chunks(blocks) * sizeof(Chunk); }
+  static i64 row_bytes(i64 blocks) { return k_tiles(blocks) * sizeof(KTile); }
 
-  StagedBand(i64 rows, i64 blocks) : rows_(rows), blocks_(blocks), memory_(rows * chunks(blocks)) {}
+  StagedSlab(i64 rows, i64 blocks)
+      : rows_(rows), blocks_(blocks), memory_(rows * k_tiles(blocks)) {}
 
   explicit operator bool() const { return bool(memory_); }
 
   i64 blocks() const { return blocks_; }
 
-  int chunk_blocks(i64 first_block) const {
-    return int(min<i64>(Product::kChunkBlocks, blocks_ - first_block));
+  int blocks_in_k_tile(i64 first_block) const {
+    return int(min<i64>(Product::kBlocksPerKTile, blocks_ - first_block));
   }
 
-  Chunk* at(i64 row, i64 first_block) const {
-    return memory_.data() + first_block / Product::kChunkBlocks * rows_ + row;
+  KTile* at(i64 row, i64 first_block) const {
+    return memory_.data() + first_block / Product::kBlocksPerKTile * rows_ + row;
   }
 
-  // False if `stage` was for some chunk.
+  // False if `stage` was for some k-tile.
   bool fill_row(const Activations& x, i64 row, Stage* stage) {
-    for (i64 block = 0; block < blocks_; block += Product::kChunkBlocks) {
-      if (!stage(x, row, block, chunk_blocks(block), *at(row, block))) return false;
+    for (i64 block = 0; block < blocks_; block += Product::kBlocksPerKTile) {
+      if (!stage(x, row, block, blocks_in_k_tile(block), *at(row, block))) return false;
     }
     return true;
   }
 
  private:
-  static i64 chunks(i64 blocks) { return ceil_div(blocks, Product::kChunkBlocks); }
+  static i64 k_tiles(i64 blocks) { return ceil_div(blocks, Product::kBlocksPerKTile); }
 
   i64 rows_, blocks_;
-  Buffer<Chunk> memory_;
+  Buffer<KTile> memory_;
 };

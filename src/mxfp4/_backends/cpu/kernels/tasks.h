@@ -20,9 +20,9 @@ class Tasks {
 
   // Calls `body(worker, task)` once for each task, and returns when all are done.
   template <class Body>
-  static void run(const Team& team, int workers, i64 count, const Body& body) {
+  static void run(const ThreadPool& pool, int workers, i64 count, const Body& body) {
     Tasks tasks(workers, count);
-    team.run(workers, [&](int worker) { tasks.take(worker, [&](i64 i) { body(worker, i); }); });
+    pool.run(workers, [&](int worker) { tasks.take(worker, [&](i64 i) { body(worker, i); }); });
   }
 
   // Calls `body(task)` until no task is left to start. Returns how many this worker did.

@@ -10,7 +10,7 @@
 constexpr int kMostWorkers = 256;
 
 // The threads that a call may use.
-struct Team {
+struct ThreadPool {
   using Body = void(i64 first_worker, i64 end_worker, void* context);
 
   // `torch_parallel_for` of torch's stable C interface. If null, threads are started for the call.

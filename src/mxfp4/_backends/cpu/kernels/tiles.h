@@ -1,4 +1,4 @@
-// The inner loop: rows of staged activations times one patch, a register tile at a time.
+// The microkernel: rows of staged activations times one weight tile, a register tile at a time.
 //
 // The first tile decodes the weights as it goes, on execution units that the multiplies leave idle.
 // If other tiles follow, it leaves the decoded weights in the L1 cache for them.
@@ -19,44 +19,45 @@ struct LazyBlock : PackedBlock {
 };
 
 template <class Product, bool kKeep>
-struct LazyPatch {
-  Patch patch;
+struct LazyWeightTile {
+  WeightTile weight_tile;
   typename Product::Decoded* kept;
 
   INLINE LazyBlock<Product, kKeep> operator[](int index) const {
-    const LazyBlock<Product, kKeep> block{patch[index], kept + index};
+    const LazyBlock<Product, kKeep> block{weight_tile[index], kept + index};
     if constexpr (kKeep) {
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) block.kept->scales[v] = block.scales[v];
+      UNROLL for (int v = 0; v < kTileVectors; ++v) block.kept->scales[v] = block.scales[v];
     }
     return block;
   }
 };
 
-// The running totals of one row of a panel.
-using PanelRow = Floats[kPanelVectors];
+// The running totals of one row of a column tile.
+using TileRow = Floats[kTileVectors];
 
 template <class Product>
-class PatchMultiplier {
+class Microkernel {
  public:
-  using StagedChunk = typename Product::StagedChunk;
+  using StagedKTile = typename Product::StagedKTile;
 
   // Adds to `totals`, or overwrites them if `first`. Both `x` and `totals` have one for each row.
   // `after_tile(first_row, rows)` is called as each tile's totals are ready.
   template <class AfterTile>
-  static void multiply(const StagedChunk* x, int rows, const Patch& patch, const Patch& next,
-                       PanelRow* totals, bool first, const AfterTile& after_tile) {
-    const int blocks = patch.blocks(), tiles = int(ceil_div(rows, kTileRows));
+  static void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
+                       const WeightTile& next, TileRow* totals, bool first,
+                       const AfterTile& after_tile) {
+    const int blocks = weight_tile.blocks(), tiles = int(ceil_div(rows, kTileRows));
     Prefetcher prefetcher(next, tiles);
-    typename Product::Decoded decoded[Product::kChunkBlocks];
+    typename Product::Decoded decoded[Product::kBlocksPerKTile];
     if (tiles == 1) {
-      const LazyPatch<Product, false> weights{patch, decoded};
+      const LazyWeightTile<Product, false> weights{weight_tile, decoded};
       tile<1>(rows, x, weights, blocks, prefetcher, totals, first);
       return after_tile(0, rows);
     }
     // The first tile leaves registers for decoding if it can. The others are as even as can be,
     // since a short one waits on its own sums.
     int row = max(min(rows / 2, kDecodingTileRows), rows - (tiles - 1) * kTileRows);
-    const LazyPatch<Product, true> weights{patch, decoded};
+    const LazyWeightTile<Product, true> weights{weight_tile, decoded};
     tile<kLeastSharingRows>(row, x, weights, blocks, prefetcher, totals, first);
     for (int block = 0; block < blocks; ++block) decoded[block].complete();
     after_tile(0, row);
@@ -74,8 +75,8 @@ class PatchMultiplier {
 
   // `rows` is from kRows to kTileRows.
   template <int kRows, class Weights>
-  INLINE static void tile(int rows, const StagedChunk* x, const Weights& weights, int blocks,
-                          Prefetcher& prefetcher, PanelRow* totals, bool first) {
+  INLINE static void tile(int rows, const StagedKTile* x, const Weights& weights, int blocks,
+                          Prefetcher& prefetcher, TileRow* totals, bool first) {
     if constexpr (kRows < kTileRows) {
       if (rows > kRows) return tile<kRows + 1>(rows, x, weights, blocks, prefetcher, totals, first);
     }
@@ -83,16 +84,16 @@ class PatchMultiplier {
   }
 
   template <int kRows, class Weights>
-  [[gnu::noinline]] static void fixed_tile(const StagedChunk* x, const Weights& __restrict weights,
+  [[gnu::noinline]] static void fixed_tile(const StagedKTile* x, const Weights& __restrict weights,
                                            int blocks, Prefetcher& __restrict prefetcher,
-                                           PanelRow* totals, bool first) {
-    Floats sums[kRows][kPanelVectors] = {};
+                                           TileRow* totals, bool first) {
+    Floats sums[kRows][kTileVectors] = {};
     DO_NOT_UNROLL for (int block = 0; block < blocks; ++block) {
       prefetcher.step();
       Product::accumulate(sums, x, block, weights[block]);
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
-      UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+      UNROLL for (int v = 0; v < kTileVectors; ++v) {
         totals[row][v] = first ? sums[row][v] : totals[row][v] + sums[row][v];
       }
     }

@@ -1,7 +1,8 @@
-// Reads weights in the shuffled layout, which _layouts.py defines.
+// Reads weights in the shuffled layout, which _core/layouts.py defines.
 //
-// A panel is two vectors' worth of the weight's rows, which are columns of the result. A patch is a
-// few blocks of a panel. Codes lie in strips of 16 rows, and are transposed as they are loaded:
+// A column tile is the kTileColumns weight rows, or columns of the result, that the microkernel
+// holds in two vectors. A weight tile is one k-tile of those rows. Codes lie in tiles of 16 rows,
+// and are transposed as they are loaded:
 //
 //   memory   | row 0: w0 w1 w2 w3 | row 1: w0 w1 w2 w3 | ... row 15 | next block ...
 //   words[0] | w0 of rows 0 4 8 12 | 1 5 9 13 | 2 6 10 14 | 3 7 11 15 |      with 16 lanes
@@ -19,30 +20,30 @@
 #include "instructions.h"
 #include "operands.h"
 
-constexpr int kPanelVectors = 2;
-constexpr int kPanelColumns = kPanelVectors * kLanes;
+constexpr int kTileVectors = 2;
+constexpr int kTileColumns = kTileVectors * kLanes;
 
-constexpr int kStripRows = 16;
-constexpr int kStripBlockBytes = kStripRows * kBlockBytes;
+constexpr int kCodeTileRows = 16;
+constexpr int kCodeTileBytes = kCodeTileRows * kBlockBytes;
 constexpr int kLineBlocks = kCacheLineBytes / kBlockBytes;
 constexpr int kScaleTileRows = 32;
 constexpr int kScaleTileBlocks = 8;
 constexpr int kScaleTileLines = 4;
 constexpr int kScaleTileBytes = kScaleTileRows * kScaleTileBlocks;
 
-// The place of a scale is the sum of these four. The first two are multiples of a word.
+// A scale's byte offset is the sum of these four terms. The first two are multiples of a word.
 constexpr u64 scale_word_of_row(u64 row, u64 blocks) {
   return row / kScaleTileRows * ceil_div(blocks, kScaleTileBlocks) * kScaleTileBytes +
-         row % kStripRows * sizeof(u32);
+         row % kCodeTileRows * sizeof(u32);
 }
 constexpr u64 scale_word_of_block(u64 block) {
   return block / kScaleTileBlocks * kScaleTileBytes + block % kScaleTileLines * kCacheLineBytes;
 }
-constexpr int scale_byte_of_row(u64 row) { return row / kStripRows % 2; }
+constexpr int scale_byte_of_row(u64 row) { return row / kCodeTileRows % 2; }
 constexpr int scale_byte_of_block(u64 block) { return block / kScaleTileLines % 2 * 2; }
 
 constexpr u64 codes_of_row(u64 row, u64 blocks) {
-  return row / kStripRows * blocks * kStripBlockBytes + row % kStripRows * kBlockBytes;
+  return row / kCodeTileRows * blocks * kCodeTileBytes + row % kCodeTileRows * kBlockBytes;
 }
 
 constexpr int row_of_lane(int lane) { return lane % kQuadLanes * kQuads + lane / kQuadLanes; }
@@ -55,31 +56,31 @@ INLINE Floats scale_values(Words words, int byte) {
   return values * 0 + values;  // turns byte 255's infinity into NaN
 }
 
-// One block of a panel, in registers.
+// One block of a column tile, in registers.
 struct PackedBlock {
-  Words words[kPanelVectors][kBlockWords];
-  Floats scales[kPanelVectors];
+  Words words[kTileVectors][kBlockWords];
+  Floats scales[kTileVectors];
 };
 
-// The same as a product's operands, in the L1 cache. Each word of codes gives kWordSteps of them.
-template <class Operand, int kWordSteps>
+// The same block, decoded into the operands of the multiplies, in the L1 cache.
+template <class Operand, int kOperandsPerWord>
 struct DecodedBlock {
-  Operand operands[kBlockWords][kWordSteps][kPanelVectors];
-  Floats scales[kPanelVectors];
+  Operand operands[kBlockWords][kOperandsPerWord][kTileVectors];
+  Floats scales[kTileVectors];
 
   INLINE Operand operand(int word, int step, int v) const { return operands[word][step][v]; }
 
-  // Called once the above are filled in, for a product that derives more from them.
+  // Called once the above are filled in. PairedProduct sums its cross terms here.
   INLINE void complete() {}
 };
 
-class Patch {
+class WeightTile {
  public:
   // Of a shuffled weight with `row_blocks` blocks in a row.
-  Patch(const Weight& weight, i64 row_blocks, i64 column, i64 first_block, int blocks)
-      : codes_(weight.codes + codes_of_row(column, row_blocks) + first_block * kStripBlockBytes),
-        // A vector past the last strip reads that strip again. Its sums are never stored.
-        strip_gap_(column + kStripRows < weight.rows ? row_blocks * kStripBlockBytes : 0),
+  WeightTile(const Weight& weight, i64 row_blocks, i64 column, i64 first_block, int blocks)
+      : codes_(weight.codes + codes_of_row(column, row_blocks) + first_block * kCodeTileBytes),
+        // A vector past the last code tile reads that code tile again. Its sums are never stored.
+        code_tile_gap_(column + kCodeTileRows < weight.rows ? row_blocks * kCodeTileBytes : 0),
         scales_(weight.scales + scale_word_of_row(column, row_blocks) +
                 first_block / kScaleTileBlocks * kScaleTileBytes),
         first_block_in_tile_(first_block % kScaleTileBlocks),
@@ -92,7 +93,7 @@ class Patch {
     const u64 block = first_block_in_tile_ + index;
     const int shift = 8 * (scale_byte_ + scale_byte_of_block(block));
     PackedBlock packed;
-    UNROLL for (int v = 0; v < kPanelVectors; ++v) {
+    UNROLL for (int v = 0; v < kTileVectors; ++v) {
       const int row = v * kLanes;
       UNROLL for (int i = 0; i < kBlockWords; ++i) {
         packed.words[v][i] = load<Words>(codes_of(row + i * kQuads, index));
@@ -106,7 +107,7 @@ class Patch {
   }
 
   INLINE void prefetch_codes(int index) const {
-    UNROLL for (int row = 0; row < kPanelColumns; row += kLineBlocks) {
+    UNROLL for (int row = 0; row < kTileColumns; row += kLineBlocks) {
       prefetch<kL1>(codes_of(row, index));
     }
   }
@@ -118,21 +119,21 @@ class Patch {
 
  private:
   INLINE const u8* codes_of(int row, i64 index) const {
-    return codes_ + index * kStripBlockBytes + row / kStripRows * strip_gap_ +
-           row % kStripRows * kBlockBytes;
+    return codes_ + index * kCodeTileBytes + row / kCodeTileRows * code_tile_gap_ +
+           row % kCodeTileRows * kBlockBytes;
   }
 
   const u8* codes_;
-  i64 strip_gap_;
+  i64 code_tile_gap_;
   const u8* scales_;
   int first_block_in_tile_, scale_byte_, blocks_;
 };
 
-// Fetches the next patch evenly over the passes that are made through the present one. In a burst,
-// the fetches would fill the queue of misses and stall the arithmetic.
+// Fetches the next weight tile evenly over the passes that are made through the present one. In a
+// burst, the fetches would fill the queue of misses and stall the arithmetic.
 class Prefetcher {
  public:
-  Prefetcher(const Patch& next, int passes) : next_(next), passes_(passes) {
+  Prefetcher(const WeightTile& next, int passes) : next_(next), passes_(passes) {
     next.prefetch_scales();
   }
 
@@ -144,6 +145,6 @@ class Prefetcher {
   }
 
  private:
-  Patch next_;
+  WeightTile next_;
   int passes_, wait_ = 0, fetched_ = 0;
 };

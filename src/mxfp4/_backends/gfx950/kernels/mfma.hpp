@@ -1,4 +1,4 @@
-// The scaled FP4 matrix instruction: 16 features by 16 tokens by one chunk.
+// The scaled FP4 matrix instruction: 16 features by 16 tokens by one k-block.
 //
 // Weights are its first operand, so that a lane's four sums are neighbours in the output:
 //
@@ -12,8 +12,8 @@
 
 constexpr u32 kLaneFeatures = 4;
 
-DEVICE u32 lane_token() { return lane_index() % kStripRows; }
-DEVICE u32 lane_feature() { return lane_index() / kStripRows * kLaneFeatures; }
+DEVICE u32 lane_token() { return lane_index() % kMfmaRows; }
+DEVICE u32 lane_feature() { return lane_index() / kMfmaRows * kLaneFeatures; }
 
 // One block, with its scale in the low byte.
 struct Fragment {
@@ -22,8 +22,8 @@ struct Fragment {
 };
 
 // The instruction could select the scale's byte itself, but clang 20.1 drops that selection.
-DEVICE u32 scale_of(u32 scales, u32 strip, u32 chunk) {
-  return scales >> 8 * scale_byte_in_word(strip, chunk);
+DEVICE u32 scale_of(u32 scales, u32 mfma_tile, u32 k_block) {
+  return scales >> 8 * scale_byte_in_word(mfma_tile, k_block);
 }
 
 // Call need_now() on the sums before lanes part ways. The instruction reads every lane, but clang
@@ -32,10 +32,10 @@ DEVICE u32 scale_of(u32 scales, u32 strip, u32 chunk) {
 DEVICE void multiply_add(const Fragment& weight, const Fragment& x, Floats4& sums) {
   constexpr int kFp4 = 4;
   // The builtin has room for FP8, and ignores the upper half.
-  const auto widen = [](Words4 codes) {
+  const auto pad = [](Words4 codes) {
     return bit_cast<Vector<int, 8>>(
         __builtin_shufflevector(codes, codes, 0, 1, 2, 3, -1, -1, -1, -1));
   };
-  sums = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(widen(weight.codes), widen(x.codes), sums,
+  sums = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(pad(weight.codes), pad(x.codes), sums,
                                                           kFp4, kFp4, 0, weight.scale, 0, x.scale);
 }

@@ -4,8 +4,8 @@
 #include "mfma.hpp"
 
 constexpr u32 kFeatures = SHAPE_N;
-// Partial sums are [split][token][kRowQuads], in float32.
-constexpr u32 kRowQuads = ceil_div(kFeatures, kLaneFeatures);
+// Partial sums are [split][token][kRowFloat4s], in float32.
+constexpr u32 kRowFloat4s = ceil_div(kFeatures, kLaneFeatures);
 
 template <Type kType>
 struct Element {
@@ -26,7 +26,7 @@ DEVICE bool in_output(const Operands& operands, u32 token, u32 feature) {
 
 DEVICE Floats4& partial_sum(const Operands& operands, u32 split, u32 token, u32 feature) {
   const u64 row = u64(split) * operands.x.tokens + token;
-  return operands.partial_sums[row * kRowQuads + feature / kLaneFeatures];
+  return operands.partial_sums[row * kRowFloat4s + feature / kLaneFeatures];
 }
 
 template <Type kBias = Type::BIAS>
@@ -42,12 +42,12 @@ DEVICE Floats4 bias_at(const Operands& operands, u32 feature) {
 
 DEVICE void store_output(const Operands& operands, u32 token, u32 feature, Floats4 sums) {
   using Out = Element<Type::OUTPUT>::type;
-  constexpr bool kWholeQuads = kFeatures % kLaneFeatures == 0;
+  constexpr bool kWholeFloat4s = kFeatures % kLaneFeatures == 0;
 
   if (!in_output(operands, token, feature)) return;
   auto values = __builtin_convertvector(sums, Vector<Out, kLaneFeatures>);
   Out* to = reinterpret_cast<Out*>(operands.out) + u64(token) * kFeatures + feature;
-  if constexpr (kWholeQuads) {
+  if constexpr (kWholeFloat4s) {
     *reinterpret_cast<decltype(values)*>(to) = values;
   } else {
 #pragma unroll

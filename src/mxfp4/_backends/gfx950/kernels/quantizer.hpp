@@ -1,27 +1,27 @@
 // Quantises activations with the hardware's FP4 convert.
 //
-// A lane takes a piece: the 8 values that make one word of codes. Four neighbouring lanes have a
-// block, and half a wave has one step of one token.
+// A lane takes a vector: the 8 values that make one word of codes. Four neighbouring lanes have a
+// block, and half a wave has one k-tile of one token.
 #pragma once
 
 #include "shuffled.hpp"
 
-constexpr u32 kPieceValues = 8, kPiecePairs = kPieceValues / 2;
-constexpr u32 kBlockPieces = kBlockValues / kPieceValues;
-constexpr u32 kStepPieces = kStepBlocks * kBlockPieces;
+constexpr u32 kVectorValues = 8, kVectorWords = kVectorValues / 2;
+constexpr u32 kVectorsPerBlock = kBlockValues / kVectorValues;
+constexpr u32 kVectorsPerKTile = kBlocksPerKTile * kVectorsPerBlock;
 
 constexpr u32 kMantissaBits = 23;
 constexpr u32 kMagnitudeBits = 0x7FFFFFFF, kInfinityBits = 0x7F800000;
 constexpr u32 kLargestE2m1Exponent = 2;
 constexpr u32 kNanScale = 255;
 
-struct QuantizedPiece {
+struct QuantizedVector {
   u32 codes;
   u32 scale;
 };
 
-// A scale byte, from the float32 bits of a finite block's largest magnitude. A rule is the number
-// that carries into the exponent exactly when the scale has to double.
+// A scale byte, from the float32 bits of a finite block's largest magnitude. Adding `rule_carry`
+// carries into the exponent exactly when the rule doubles the scale.
 DEVICE u32 scale_for(u32 largest, u32 rule_carry) {
   const u32 exponent = (largest + rule_carry) >> kMantissaBits;
   return max(exponent, kLargestE2m1Exponent) - kLargestE2m1Exponent;
@@ -30,9 +30,9 @@ DEVICE u32 scale_for(u32 largest, u32 rule_carry) {
 // The convert divides by a float's power of two, and ignores its mantissa.
 DEVICE float divisor_for(u32 scale) { return bit_cast<float>(scale << kMantissaBits); }
 
-using PieceFloats = Vector<float, kPieceValues>;
+using VectorFloats = Vector<float, kVectorValues>;
 
-DEVICE u32 convert(PieceFloats x, u32 scale) {
+DEVICE u32 convert(VectorFloats x, u32 scale) {
   const float divisor = divisor_for(scale);
   u32 codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, x[0], x[1], divisor, 0);
   codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[2], x[3], divisor, 1);
@@ -41,41 +41,41 @@ DEVICE u32 convert(PieceFloats x, u32 scale) {
 }
 
 template <Type kType>
-struct Piece;
+struct InputVector;
 
 template <>
-struct Piece<Type::kFp32> {
-  static constexpr u32 kBytes = kPieceValues * sizeof(float);
+struct InputVector<Type::kFp32> {
+  static constexpr u32 kBytes = kVectorValues * sizeof(float);
   Words4 halves[2];
 
   DEVICE void load(const Buffer& from, u32 at) {
     halves[0] = from.words4(at), halves[1] = from.words4(at + sizeof(Words4));
   }
-  DEVICE PieceFloats floats() const {
-    return bit_cast<PieceFloats>(
+  DEVICE VectorFloats floats() const {
+    return bit_cast<VectorFloats>(
         __builtin_shufflevector(halves[0], halves[1], 0, 1, 2, 3, 4, 5, 6, 7));
   }
   DEVICE u32 largest() const {
-    return __builtin_reduce_max(bit_cast<Vector<u32, kPieceValues>>(floats()) & kMagnitudeBits);
+    return __builtin_reduce_max(bit_cast<Vector<u32, kVectorValues>>(floats()) & kMagnitudeBits);
   }
   DEVICE u32 codes(u32 scale) const { return convert(floats(), scale); }
 };
 
 template <typename Half>
-struct HalfPiece {
-  static constexpr u32 kBytes = kPieceValues * sizeof(Half);
+struct HalfInputVector {
+  static constexpr u32 kBytes = kVectorValues * sizeof(Half);
   Words4 pairs;
 
   DEVICE void load(const Buffer& from, u32 at) { pairs = from.words4(at); }
-  DEVICE PieceFloats floats() const {
-    return __builtin_convertvector(bit_cast<Vector<Half, kPieceValues>>(pairs), PieceFloats);
+  DEVICE VectorFloats floats() const {
+    return __builtin_convertvector(bit_cast<Vector<Half, kVectorValues>>(pairs), VectorFloats);
   }
   // Compared as integers, magnitudes keep their order, and NaN wins.
   DEVICE u32 largest() const {
     constexpr u32 kMagnitudes = 0x7FFF7FFF;
     Vector<u16, 2> both = {};
 #pragma unroll
-    for (u32 i = 0; i < kPiecePairs; ++i) {
+    for (u32 i = 0; i < kVectorWords; ++i) {
       both = __builtin_elementwise_max(both, bit_cast<Vector<u16, 2>>(pairs[i] & kMagnitudes));
     }
     return bit_cast<u32>(float(bit_cast<Half>(__builtin_reduce_max(both))));
@@ -83,12 +83,12 @@ struct HalfPiece {
 };
 
 template <>
-struct Piece<Type::kFp16> : HalfPiece<_Float16> {
+struct InputVector<Type::kFp16> : HalfInputVector<_Float16> {
   DEVICE u32 codes(u32 scale) const { return convert(floats(), scale); }
 };
 
 template <>
-struct Piece<Type::kBf16> : HalfPiece<__bf16> {
+struct InputVector<Type::kBf16> : HalfInputVector<__bf16> {
   DEVICE u32 codes(u32 scale) const {
     const float divisor = divisor_for(scale);
     u32 codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(0, pair(0), divisor, 0);
@@ -100,7 +100,7 @@ struct Piece<Type::kBf16> : HalfPiece<__bf16> {
 };
 
 template <>
-struct Piece<Type::kMxfp4> : QuantizedPiece {
+struct InputVector<Type::kMxfp4> : QuantizedVector {
   static constexpr u32 kBytes = sizeof(u32);
 };
 
@@ -108,48 +108,50 @@ struct Piece<Type::kMxfp4> : QuantizedPiece {
 //
 // AMD does not say what the convert makes of NaN or of subnormals, so neither reaches a result.
 template <Type kType>
-DEVICE QuantizedPiece quantize_piece(const Piece<kType>& piece, u32 rule_carry) {
+DEVICE QuantizedVector quantize_vector(const InputVector<kType>& vector, u32 rule_carry) {
   // From this scale up, a subnormal rounds to zero whether or not it is flushed first.
   constexpr u32 kLeastSafeScale = 3;
   constexpr u32 kLift = 32;
 
-  const u32 largest = quad_max(piece.largest());
+  const u32 largest = quad_max(vector.largest());
   const u32 scale = scale_for(largest, rule_carry);
-  QuantizedPiece result = {piece.codes(max(scale, kLeastSafeScale)), scale};
+  QuantizedVector result = {vector.codes(max(scale, kLeastSafeScale)), scale};
   const bool tiny = kType != Type::kFp16 && scale < kLeastSafeScale && largest != 0;
   if (__builtin_expect(tiny, false)) {
-    result.codes = convert(piece.floats() * float(1ull << kLift), scale + kLift);
+    result.codes = convert(vector.floats() * float(1ull << kLift), scale + kLift);
   }
-  return largest < kInfinityBits ? result : QuantizedPiece{0, kNanScale};
+  return largest < kInfinityBits ? result : QuantizedVector{0, kNanScale};
 }
 
-DEVICE QuantizedPiece quantize_piece(const Piece<Type::kMxfp4>& piece, u32) { return piece; }
+DEVICE QuantizedVector quantize_vector(const InputVector<Type::kMxfp4>& vector, u32) {
+  return vector;
+}
 
-// Reads pieces of up to kTokens tokens. What lies past the last token or `end_block` is zeros.
+// Reads vectors of up to kTokens tokens. What lies past the last token or `end_block` is zeros.
 template <Type kType, u32 kTokens>
-class PieceReader {
+class VectorReader {
  public:
-  DEVICE PieceReader(const Activations& x, u32 first_token, u32 end_block)
+  DEVICE VectorReader(const Activations& x, u32 first_token, u32 end_block)
       : x_(x),
         first_token_(first_token),
         tokens_(min(kTokens, x.tokens - first_token)),
         end_block_(end_block) {}
 
-  DEVICE Piece<kType> load(u32 token, u32 piece_in_row) const {
-    constexpr u32 kBytes = Piece<kType>::kBytes;
-    const u32 block = piece_in_row / kBlockPieces;
+  DEVICE InputVector<kType> load(u32 token, u32 vector_in_row) const {
+    constexpr u32 kBytes = InputVector<kType>::kBytes;
+    const u32 block = vector_in_row / kVectorsPerBlock;
     const bool exists = token < tokens_ && block < end_block_;
     const Buffer values(x_.values + u64(first_token_) * x_.row_bytes, Buffer::kNowhere);
-    const u32 at = exists ? token * x_.row_bytes + piece_in_row * kBytes : Buffer::kNowhere;
-    Piece<kType> piece;
+    const u32 at = exists ? token * x_.row_bytes + vector_in_row * kBytes : Buffer::kNowhere;
+    InputVector<kType> vector;
     if constexpr (kType == Type::kMxfp4) {
       const Buffer scales(x_.scales + u64(first_token_) * x_.blocks, Buffer::kNowhere);
-      piece.codes = values.word(at);
-      piece.scale = scales.byte(exists ? token * x_.blocks + block : Buffer::kNowhere);
+      vector.codes = values.word(at);
+      vector.scale = scales.byte(exists ? token * x_.blocks + block : Buffer::kNowhere);
     } else {
-      piece.load(values, at);
+      vector.load(values, at);
     }
-    return piece;
+    return vector;
   }
 
  private:

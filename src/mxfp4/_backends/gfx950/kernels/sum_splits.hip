@@ -5,8 +5,8 @@ constexpr u32 kThreads = THREADS, kSplits = SPLITS;
 
 KERNEL(kThreads) void sum_splits(const Operands operands) {
   fetch_together(operands);
-  const u32 quad = workgroup_index() * kThreads + thread_index();
-  const u32 token = quad / kRowQuads, feature = quad % kRowQuads * kLaneFeatures;
+  const u32 index = workgroup_index() * kThreads + thread_index();
+  const u32 token = index / kRowFloat4s, feature = index % kRowFloat4s * kLaneFeatures;
   if (!in_output(operands, token, feature)) return;
 
   Floats4 parts[kSplits];

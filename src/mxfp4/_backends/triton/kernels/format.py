@@ -121,7 +121,7 @@ def fp4_to_fp8_codes(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _widen_byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+def _dequantize_byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     """A byte's two codes as the bits of two bf16 values, 2^126 times too small.
 
     A code's three low bits become bf16's lowest two exponent bits and highest mantissa bit, which
@@ -135,11 +135,11 @@ def _widen_byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def widen(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
+def dequantize(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """uint32 words of codes, times their scales, as bf16."""
     pairs = tl.join(
-        tl.join(_widen_byte(words, 0), _widen_byte(words, 2)),
-        tl.join(_widen_byte(words, 1), _widen_byte(words, 3)),
+        tl.join(_dequantize_byte(words, 0), _dequantize_byte(words, 2)),
+        tl.join(_dequantize_byte(words, 1), _dequantize_byte(words, 3)),
     )
     halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
     tiny = halves.to(tl.bfloat16, bitcast=True).reshape(scales.shape[0], scales.shape[1], BLOCK)

@@ -1,19 +1,19 @@
-"""The product. A program owns one tile of the output, over one slice of K.
+"""The product. A program owns one tile of the output, over one range of K (split-K).
 
 Weights are the left operand, so that few tokens waste little of a matrix instruction. With more
-than one slice, programs write float32 sums to [slice, M, N], and `add_slices` adds them in order.
+than one split, programs write float32 sums to [split, M, N], and `sum_splits` adds them in order.
 """
 
 import triton
 import triton.language as tl
 
 from mxfp4._backends.triton.kernels.format import (
+    dequantize,
     fp4_to_fp8_codes,
     round_blocks,
     split_off_bf16,
     to_codes,
     to_values,
-    widen,
 )
 from mxfp4._backends.triton.kernels.operands import (
     await_predecessor,
@@ -24,20 +24,20 @@ from mxfp4._backends.triton.kernels.operands import (
     store_output,
 )
 
-_BAND_TILES = tl.constexpr(8)
+_RASTER_GROUP = tl.constexpr(8)
 
 
 @triton.jit
 def _own_tile(
     m: tl.tensor, N: tl.constexpr, TOKENS: tl.constexpr, FEATURES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Programs that run together stay in a band of tokens, and so share operands in L2."""
-    BAND_PROGRAMS: tl.constexpr = _BAND_TILES * ((N + FEATURES - 1) // FEATURES)
-    band_start = tl.program_id(0) // BAND_PROGRAMS * _BAND_TILES
-    band_tiles = tl.minimum(tl.cdiv(m, TOKENS) - band_start, _BAND_TILES)
-    in_band = tl.program_id(0) % BAND_PROGRAMS
-    tokens = (band_start + in_band % band_tiles) * TOKENS + tl.arange(0, TOKENS)
-    features = in_band // band_tiles * FEATURES + tl.arange(0, FEATURES)
+    """Programs that run together stay in a raster group of token tiles, and so share L2."""
+    GROUP_PROGRAMS: tl.constexpr = _RASTER_GROUP * ((N + FEATURES - 1) // FEATURES)
+    group_start = tl.program_id(0) // GROUP_PROGRAMS * _RASTER_GROUP
+    group_tiles = tl.minimum(tl.cdiv(m, TOKENS) - group_start, _RASTER_GROUP)
+    in_group = tl.program_id(0) % GROUP_PROGRAMS
+    tokens = (group_start + in_group % group_tiles) * TOKENS + tl.arange(0, TOKENS)
+    features = in_group // group_tiles * FEATURES + tl.arange(0, FEATURES)
     return tokens.to(tl.int64), features.to(tl.int64)
 
 
@@ -77,31 +77,31 @@ def gemm(
     HAS_BIAS: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
-    STEP_BLOCKS: tl.constexpr,
-    SLICE_STEPS: tl.constexpr,
+    TILE_BLOCKS: tl.constexpr,
+    SPLIT_K_TILES: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     tokens, features = _own_tile(m, N, TOKENS, FEATURES)
     sums = tl.zeros((FEATURES, TOKENS), tl.float32)
     await_predecessor(EARLY_LAUNCH)
 
-    for step in range(SLICE_STEPS):
-        first = (tl.program_id(1) * SLICE_STEPS + step) * STEP_BLOCKS
+    for k_tile in range(SPLIT_K_TILES):
+        first = (tl.program_id(1) * SPLIT_K_TILES + k_tile) * TILE_BLOCKS
         if SHUFFLED:
-            wc = load_shuffled_codes(w_codes, features, N, first, BLOCKS, STEP_BLOCKS)
-            ws = load_shuffled_scales(w_scales, features, N, first, BLOCKS, STEP_BLOCKS)
+            wc = load_shuffled_codes(w_codes, features, N, first, BLOCKS, TILE_BLOCKS)
+            ws = load_shuffled_scales(w_scales, features, N, first, BLOCKS, TILE_BLOCKS)
         else:
-            wc = load_rows(w_codes, BLOCKS, features, N, first, BLOCKS, STEP_BLOCKS)
-            ws = load_plain_scales(w_scales, features, N, first, BLOCKS, STEP_BLOCKS)
+            wc = load_rows(w_codes, BLOCKS, features, N, first, BLOCKS, TILE_BLOCKS)
+            ws = load_plain_scales(w_scales, features, N, first, BLOCKS, TILE_BLOCKS)
 
         if FP8_CODES:  # a block takes as many bytes as two blocks of FP4
-            values = load_rows(x, row_vectors, tokens, m, 2 * first, 2 * BLOCKS, 2 * STEP_BLOCKS)
+            values = load_rows(x, row_vectors, tokens, m, 2 * first, 2 * BLOCKS, 2 * TILE_BLOCKS)
         else:
-            values = load_rows(x, row_vectors, tokens, m, first, BLOCKS, STEP_BLOCKS)
+            values = load_rows(x, row_vectors, tokens, m, first, BLOCKS, TILE_BLOCKS)
         if x.dtype.element_ty.is_int():
-            xc, xs = values, load_plain_scales(x_scales, tokens, m, first, BLOCKS, STEP_BLOCKS)
+            xc, xs = values, load_plain_scales(x_scales, tokens, m, first, BLOCKS, TILE_BLOCKS)
             if not FP4_UNITS:
-                values = widen(xc, xs)
+                values = dequantize(xc, xs)
         elif QUANTIZE:
             elements, xs = round_blocks(values, rule_carry)
             if FP4_UNITS:
@@ -117,20 +117,20 @@ def gemm(
         elif FP4_UNITS:
             sums = tl.dot_scaled(wc, ws.to(tl.uint8), "e2m1", xc.T, xs.to(tl.uint8), "e2m1", sums)
         else:
-            sums = _add_product(widen(wc, ws), values, sums)
+            sums = _add_product(dequantize(wc, ws), values, sums)
 
     own_out = out + tl.program_id(1).to(tl.int64) * m * N
     store_output(own_out, bias, tokens, features, sums.T, m, N, HAS_BIAS)
 
 
 @triton.jit
-def add_slices(
+def sum_splits(
     partials: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     m: tl.tensor,
     N: tl.constexpr,
-    SLICES: tl.constexpr,
+    SPLITS: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     FEATURES: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
@@ -140,7 +140,7 @@ def add_slices(
     features = tl.program_id(0) % ROW_TILES * FEATURES + tl.arange(0, FEATURES)
     sums = tl.zeros((1, FEATURES), tl.float32)
     await_predecessor(EARLY_LAUNCH)
-    for number in tl.static_range(SLICES):
+    for number in tl.static_range(SPLITS):
         offsets = (token + number * m.to(tl.int64))[:, None] * N + features[None, :]
         sums += tl.load(partials + offsets, (features < N)[None, :], 0)
     store_output(out, bias, token, features, sums, m, N, HAS_BIAS)

@@ -10,7 +10,7 @@ from triton.language.extra import cuda
 
 from mxfp4._backends.triton.kernels.format import BLOCK
 
-_STRIP_ROWS = tl.constexpr(16)
+_CODE_TILE_ROWS = tl.constexpr(16)
 
 
 @triton.jit
@@ -76,12 +76,14 @@ def load_shuffled_codes(
     row_blocks: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """`_layouts.py` draws both shuffles."""
+    """`_core/layouts.py` draws both shuffles."""
     ITEMS: tl.constexpr = 128 // base.dtype.element_ty.primitive_bitwidth
     _, inside = columns_of(rows, end_row, first, row_blocks, WIDTH, ITEMS)
-    first_blocks = (rows // _STRIP_ROWS * row_blocks + first) * _STRIP_ROWS + rows % _STRIP_ROWS
+    first_blocks = (
+        rows // _CODE_TILE_ROWS * row_blocks + first
+    ) * _CODE_TILE_ROWS + rows % _CODE_TILE_ROWS
     items = tl.arange(0, WIDTH * ITEMS)
-    offsets = items // ITEMS * (_STRIP_ROWS * ITEMS) + items % ITEMS
+    offsets = items // ITEMS * (_CODE_TILE_ROWS * ITEMS) + items % ITEMS
     return tl.load(base + (first_blocks * ITEMS)[:, None] + offsets[None, :], inside, 0)
 
 
@@ -97,11 +99,11 @@ def load_shuffled_scales(
     """Loads the whole word around each scale, since Triton pipelines no smaller load."""
     TILE_WORDS: tl.constexpr = 64
     blocks, inside = columns_of(rows, end_row, first, row_blocks, WIDTH, 1)
-    strips = rows // _STRIP_ROWS
-    starts = strips // 2 * ((row_blocks + 7) // 8 * TILE_WORDS) + rows % _STRIP_ROWS
-    offsets = blocks // 8 * TILE_WORDS + blocks % 4 * _STRIP_ROWS
+    code_tiles = rows // _CODE_TILE_ROWS
+    starts = code_tiles // 2 * ((row_blocks + 7) // 8 * TILE_WORDS) + rows % _CODE_TILE_ROWS
+    offsets = blocks // 8 * TILE_WORDS + blocks % 4 * _CODE_TILE_ROWS
     words = base.to(tl.pointer_type(tl.int32)) + starts[:, None] + offsets[None, :]
-    byte = (strips % 2).to(tl.int32)[:, None] + (blocks // 4 % 2 * 2)[None, :]
+    byte = (code_tiles % 2).to(tl.int32)[:, None] + (blocks // 4 % 2 * 2)[None, :]
     return (tl.load(words, inside, 0) >> 8 * byte) & 0xFF
 
 

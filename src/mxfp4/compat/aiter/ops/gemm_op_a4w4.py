@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES
-from mxfp4._core.layouts import SHUFFLED, STRIP_ROWS, unshuffle_scales
+from mxfp4._core.layouts import CODE_TILE_ROWS, SHUFFLED, unshuffle_scales
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._ops.linear import linear
 from mxfp4.compat.aiter import _arguments
@@ -100,9 +100,9 @@ def _operands(
         if getattr(B, "is_shuffled", False):
             raise ValueError("B comes from shuffle_weight, so pass bpreshuffle=True")
         return x, MXFP4Tensor(b_codes, unshuffle_scales(b_scales, n, k // BLOCK))
-    if n % STRIP_ROWS:
+    if n % CODE_TILE_ROWS:
         raise ValueError(
-            f"B has {n} rows, but a shuffled one has a multiple of {STRIP_ROWS}; "
+            f"B has {n} rows, but a shuffled one has a multiple of {CODE_TILE_ROWS}; "
             "if it is not shuffled, pass bpreshuffle=False"
         )
     return x, PackedWeight._wrap(b_codes, b_scales, (n, k), SHUFFLED)

@@ -40,18 +40,18 @@ def shuffle_weight(
     )
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a torch.Tensor, not {type(x).__name__}")
-    strip_rows, columns = layout[0], 2 * layout[1]
+    tile_rows, columns = layout[0], 2 * layout[1]
     if min(layout) < 1 or columns * x.itemsize % BLOCK_BYTES:
         raise ValueError(f"layout {layout} does not cut {x.dtype} into runs of {BLOCK_BYTES} bytes")
-    if x.ndim < 2 or x.shape[-2] % strip_rows or x.shape[-1] % columns:
+    if x.ndim < 2 or x.shape[-2] % tile_rows or x.shape[-1] % columns:
         raise ValueError(
-            f"layout {layout} needs rows in multiples of {strip_rows} and columns in multiples of "
+            f"layout {layout} needs rows in multiples of {tile_rows} and columns in multiples of "
             f"{columns}, but x has shape {tuple(x.shape)}; mxfp4.pack takes other sizes"
         )
     data = x.detach()
     data = (data if x.itemsize == 1 else data.contiguous()).view(torch.uint8)
-    strips = math.prod(x.shape[:-1]) // strip_rows
-    runs = data.reshape(strips, strip_rows, data.shape[-1] // BLOCK_BYTES, BLOCK_BYTES).transpose(
+    tiles = math.prod(x.shape[:-1]) // tile_rows
+    runs = data.reshape(tiles, tile_rows, data.shape[-1] // BLOCK_BYTES, BLOCK_BYTES).transpose(
         1, 2
     )
     shuffled = runs.clone(memory_format=torch.contiguous_format).view(data.shape).view(x.dtype)

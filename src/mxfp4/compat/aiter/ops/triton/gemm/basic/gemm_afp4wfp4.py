@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mxfp4._core.format import BLOCK, BLOCK_BYTES
-from mxfp4._core.layouts import SCALE_TILE_ROWS, SHUFFLED, STRIP_ROWS, unshuffle_scales
+from mxfp4._core.layouts import CODE_TILE_ROWS, SCALE_TILE_ROWS, SHUFFLED, unshuffle_scales
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._ops.linear import linear
 from mxfp4.compat.aiter import _arguments
@@ -57,10 +57,10 @@ def gemm_afp4wfp4_preshuffle(
     """
     _arguments.refuse(skip_reduce=skip_reduce)
     x_codes, w_codes = _codes("x_fp4", x_fp4), _codes("w_preshuf", w_preshuf)
-    m, n, k = len(x_codes), len(w_codes) * STRIP_ROWS, 2 * x_codes.shape[1]
-    if w_codes.shape[1] != k // 2 * STRIP_ROWS:
+    m, n, k = len(x_codes), len(w_codes) * CODE_TILE_ROWS, 2 * x_codes.shape[1]
+    if w_codes.shape[1] != k // 2 * CODE_TILE_ROWS:
         raise ValueError(
-            f"for K = {k}, w_preshuf must be [N/{STRIP_ROWS}, {k // 2 * STRIP_ROWS}], not "
+            f"for K = {k}, w_preshuf must be [N/{CODE_TILE_ROWS}, {k // 2 * CODE_TILE_ROWS}], not "
             f"{tuple(w_codes.shape)}; view what shuffle_weight returns in that shape"
         )
     if m >= SCALE_TILE_ROWS:
