@@ -46,6 +46,8 @@ class Epilogue:
 
     out_dtype: torch.dtype
     bias_dtype: torch.dtype | None = None
+    # Whether float32 output is a partial sum on its way to 16 bits, and need be no more accurate.
+    is_partial: bool = False
 
 
 @dataclass(frozen=True)

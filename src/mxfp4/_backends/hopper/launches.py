@@ -12,6 +12,7 @@ SM_SHARED_BYTES = 228 * 1024
 CTA_RESERVED_BYTES = 1024
 _SHARED_GRAIN_BYTES = 128
 _LARGEST_GRID_YZ = 65535
+_FORMAT_NAMES = {"mxfp4": "kMxfp4", "fp8": "kFp8", "unquantized": "kUnquantized"}
 
 Macros = dict[str, int | str]
 
@@ -33,6 +34,7 @@ def is_launchable(launch: Launch) -> bool:
 def input_macros(gemm: Gemm) -> Macros:
     return {
         "input": TYPE_NAMES[gemm.x.dtype],
+        "activations": _FORMAT_NAMES[gemm.x.format],
         "rotate": gemm.x.rotation is not None,
         "shape_n": gemm.n,
         "shape_k": gemm.k,

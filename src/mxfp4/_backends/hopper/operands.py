@@ -1,7 +1,9 @@
 """The kernels' argument structs, as operands.cuh, quantize.cu and shuffle.cu declare them."""
 
+from typing import NamedTuple
+
 from mxfp4._backends.gemm import Gemm
-from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
+from mxfp4._core.format import BLOCK, FP8_CARRY, RULE_CARRIES, Rule
 from mxfp4._runtime.program import Arguments
 
 # Scratch buffers.
@@ -11,21 +13,28 @@ SHUFFLED_WEIGHT = "shuffled_codes", "shuffled_scales"
 _ACTIVATIONS = "QQIII4x"
 
 
-def _activations(tokens: int, rule: Rule) -> tuple[int | str, ...]:
-    carry = RULE_CARRIES[rule] >> 16  # for a bf16 value
+class Staging(NamedTuple):
+    tile_tokens: int
+    max_scale_ctas: int
+    prefetches_weights: bool
+
+
+def _activations(tokens: int, float32_carry: int) -> tuple[int | str, ...]:
+    carry = float32_carry >> 16  # for a bf16 value
     return "x", "x_scales", "row_bytes", tokens, carry << 16 | carry
 
 
-def gemm_operands(gemm: Gemm, is_staged: bool) -> Arguments:
+def gemm_operands(gemm: Gemm, staging: Staging | None = None) -> Arguments:
     # The floor rule leaves values that are MXFP4 already as they are.
-    x = _activations(gemm.m, gemm.x.rule or "floor")
+    carry = FP8_CARRY if gemm.x.format == "fp8" else RULE_CARRIES[gemm.x.rule or "floor"]
     weight = ("codes", "scales") if gemm.weight.is_shuffled else SHUFFLED_WEIGHT
-    values = *x, *weight, "out", "bias", STAGED if is_staged else 0
-    return Arguments(values, f"={_ACTIVATIONS} QQ QQ Q")
+    staged = (STAGED, *map(int, staging)) if staging else (0, 0, 0, 0)
+    values = *_activations(gemm.m, carry), *weight, "out", "bias", *staged
+    return Arguments(values, f"={_ACTIVATIONS} QQ QQ QIII4x")
 
 
 def quantize_operands(rows: int, k: int, rule: Rule) -> Arguments:
-    values = *_activations(rows, rule), "codes", "scales", k // BLOCK
+    values = *_activations(rows, RULE_CARRIES[rule]), "codes", "scales", k // BLOCK
     return Arguments(values, f"={_ACTIVATIONS} QQ I4x")
 
 

@@ -51,7 +51,7 @@ _LEAST_PER_TOKEN_SCALES_TOKENS = 64
 _LEAST_SCALE_LOADS = 1024
 _SPARE_SCRATCH_BYTES = 128 << 20  # beyond a 16-bit copy of the activations
 # The 16-bit tensor cores truncate their float32 sums, which would show over a longer K.
-_LONGEST_16_BIT_K = 1 << 16
+_LONGEST_16_BIT_K, _LONGEST_FLOAT32_OUTPUT_K = 1 << 16, 1 << 15
 
 
 def planning_bucket(m: int) -> int:
@@ -137,12 +137,13 @@ def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> tuple[P
 
 def _tile_value_bytes(gemm: Gemm) -> int | None:
     """None if only the exact kernel will do."""
-    # The way that `wgmma` sums would show in float32 output.
-    if gemm.epilogue.out_dtype == torch.float32:
-        return None
-    if gemm.x.format == "mxfp4":
+    is_exact = gemm.epilogue.out_dtype == torch.float32 and not gemm.epilogue.is_partial
+    # The way that the FP8 cores sum would show in W4A4's float32 output.
+    if gemm.x.format == "fp8" or (gemm.x.format == "mxfp4" and not is_exact):
         return 1
-    return 2 if gemm.x.dtype != torch.float32 and gemm.k <= _LONGEST_16_BIT_K else None
+    fits_16_bits = gemm.x.format == "mxfp4" or gemm.x.dtype != torch.float32
+    longest_k = _LONGEST_FLOAT32_OUTPUT_K if is_exact else _LONGEST_16_BIT_K
+    return 2 if fits_16_bits and gemm.k <= longest_k else None
 
 
 def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:

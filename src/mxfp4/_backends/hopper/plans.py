@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.build import CTA_SHARED_BYTES, CudaKernel
 from mxfp4._backends.hopper.launches import (
@@ -13,13 +11,12 @@ from mxfp4._backends.hopper.launches import (
     operand_macros,
     spread_over,
 )
-from mxfp4._backends.hopper.operands import STAGED, gemm_operands
+from mxfp4._backends.hopper.operands import gemm_operands
 from mxfp4._backends.hopper.staging import (
     FRAGMENT_TOKENS,
     K_BLOCK,
     WARP_TILE,
     Tiles,
-    prefetches_weights,
 )
 from mxfp4._core.integers import ceil_div, round_up
 from mxfp4._runtime.program import Launch, Program
@@ -58,11 +55,10 @@ class ExactPlan:
             tokens=self.tokens,
             warp_tiles=self.warp_tiles,
             k_warps=self.k_warps,
-            quantize=gemm.x.format == "mxfp4",
             **operand_macros(gemm),
         )
         tiles = ceil_div(gemm.m, self.tokens) * ceil_div(gemm.n, self.warp_tiles * WARP_TILE)
-        operands = gemm_operands(gemm, is_staged=False)
+        operands = gemm_operands(gemm)
         return Program((Launch(kernel, operands, (tiles, 1, 1), self.k_warps * WARP),), {})
 
 
@@ -83,12 +79,7 @@ class SplitKPlan:
 
     @property
     def tiles(self) -> Tiles:
-        return Tiles(
-            self.value_bytes,
-            max(self.tokens, FRAGMENT_TOKENS),
-            self.per_token_scales,
-            has_max_scales=False,
-        )
+        return Tiles(self.value_bytes, max(self.tokens, FRAGMENT_TOKENS), self.per_token_scales)
 
     @property
     def warps(self) -> int:
@@ -132,11 +123,12 @@ class SplitKPlan:
             and self.shared_bytes(k) <= CTA_SHARED_BYTES
         )
 
-    def _prefetched_k_blocks(self, gemm: Gemm) -> int:
+    @property
+    def _prefetched_k_blocks(self) -> int:
         if self.fused:
             return _PREFETCHED_K_BLOCKS
         # The staging kernel's loads and stores would have to queue behind any more.
-        return 0 if self.per_token_scales or prefetches_weights(gemm) else 1
+        return 0 if self.per_token_scales else 1
 
     def program(self, gemm: Gemm) -> Program:
         shared_bytes = self.shared_bytes(gemm.k)
@@ -150,23 +142,22 @@ class SplitKPlan:
             cluster_blocks=self.cluster_blocks,
             stages=self.stages,
             weight_depth=self.weight_depth,
-            prefetch_k_blocks=self._prefetched_k_blocks(gemm),
+            prefetch_k_blocks=self._prefetched_k_blocks,
             max_registers=self.registers,
             shared_bytes=shared_bytes,
-            **self.tiles.macros(gemm),
+            cores=self.tiles.cores(gemm),
+            tokens=self.tiles.tokens,
             **operand_macros(gemm),
         )
         token_tiles = ceil_div(gemm.m, self.tokens)
         groups = ceil_div(token_tiles, _RASTER_GROUP_TILES)
         group_ctas = ceil_div(token_tiles, groups) * self.cluster_blocks
         grid = group_ctas, ceil_div(gemm.n, self.features), groups
-        operands = gemm_operands(gemm, is_staged=not self.fused)
-        launch = Launch(
-            kernel, operands, grid, self.warps * WARP, shared_bytes, self.cluster_blocks
-        )
-        if self.fused:
-            return Program((launch,), {})
-        return Program((self.tiles.launch(gemm), launch), {STAGED: self.tiles.scratch_bytes(gemm)})
+        launches, scratch = ((), {}) if self.fused else self.tiles.program(gemm)
+        operands = launches[0].arguments if launches else gemm_operands(gemm)
+        threads = self.warps * WARP
+        launch = Launch(kernel, operands, grid, threads, shared_bytes, self.cluster_blocks)
+        return Program((*launches, launch), scratch)
 
 
 @dataclass(frozen=True)
@@ -179,18 +170,14 @@ class PersistentPlan:
     most_blocks: int  # one for each SM that a cluster can use
     cluster_blocks: int = 1  # CTAs that split K for a tile of the last round
 
-    def _tiles(self, has_max_scales: bool = True) -> Tiles:
-        return Tiles(self.value_bytes, self.tokens, self.value_bytes == 1, has_max_scales)
-
-    def _tiles_for(self, gemm: Gemm) -> Tiles:
-        return self._tiles(
-            has_max_scales=gemm.x.format == "mxfp4" or gemm.x.dtype != torch.bfloat16
-        )
+    @property
+    def tiles(self) -> Tiles:
+        return Tiles(self.value_bytes, self.tokens, per_token_scales=self.value_bytes == 1)
 
     @property
     def _stage_bytes(self) -> int:
         weights = self.features // WARP_TILE * (_WARP_TILE_K_BLOCK_BYTES + _WARP_TILE_SCALE_BYTES)
-        return self._tiles().padded_bytes() + weights + _BARRIER_BYTES
+        return self.tiles.padded_bytes() + weights + _BARRIER_BYTES
 
     @property
     def stages(self) -> int:
@@ -214,26 +201,28 @@ class PersistentPlan:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features)
 
     def program(self, gemm: Gemm) -> Program:
-        tiles = self._tiles_for(gemm)
+        cores = self.tiles.cores(gemm)
         ring_bytes = round_up(self.stages * self._stage_bytes + _BARRIER_BYTES, _WEIGHT_TABLE_BYTES)
         shared_bytes = ring_bytes + _WEIGHT_TABLES_BYTES
         kernel = CudaKernel.of(
             "gemm_persistent",
             features=self.features,
             cluster_blocks=self.cluster_blocks,
-            prefetch_k_blocks=0 if prefetches_weights(gemm) else _PREFETCHED_K_BLOCKS,
+            prefetch_k_blocks=_PREFETCHED_K_BLOCKS,
             stages=self.stages,
             shared_bytes=shared_bytes,
-            **tiles.macros(gemm),
+            cores=cores,
+            tokens=self.tokens,
             **operand_macros(gemm),
         )
         wanted_ctas = self.output_tiles(gemm.m, gemm.n) * self.cluster_blocks
         grid = min(wanted_ctas, self.most_blocks), 1, 1
         threads = WARPGROUP_THREADS + self.features // WARP_TILE * WARP
         # CTAs of the two kernels never share an SM, so the first may take all its memory.
-        staging = spread_over(tiles.launch(gemm), self.most_blocks)
+        (staging,), scratch = self.tiles.program(gemm, finds_max_scales=cores != "kBf16")
+        staging = spread_over(staging, self.most_blocks)
         launch = Launch(kernel, staging.arguments, grid, threads, shared_bytes, self.cluster_blocks)
-        return Program((staging, launch), {STAGED: tiles.scratch_bytes(gemm)})
+        return Program((staging, launch), scratch)
 
 
 Plan = ExactPlan | SplitKPlan | PersistentPlan

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import TYPE_NAMES
 from mxfp4._backends.hopper.build import CudaKernel
-from mxfp4._backends.hopper.launches import WARP, Macros, input_macros
-from mxfp4._backends.hopper.operands import gemm_operands
+from mxfp4._backends.hopper.launches import WARP, input_macros
+from mxfp4._backends.hopper.operands import STAGED, Staging, gemm_operands
 from mxfp4._core.integers import ceil_div, round_up
-from mxfp4._runtime.program import Launch
+from mxfp4._runtime.program import Launch, Program
 
 # These mirror the kernels' constants.
 K_BLOCK = 128
@@ -32,7 +32,7 @@ LONGEST_PER_TOKEN_SCALES_K = _MOST_CTA_WARPS * WARP * _MOST_ROW_TRIPS * _LANE_VA
 _LARGEST_PREFETCH_BYTES = 24 << 20
 
 
-def prefetches_weights(gemm: Gemm) -> bool:
+def _prefetches_weights(gemm: Gemm) -> bool:
     """Whether the staging kernel sends for all the weights. It moves 3 bytes a value itself."""
     return (gemm.n // 2 + 3 * gemm.m) * gemm.k <= _LARGEST_PREFETCH_BYTES
 
@@ -41,10 +41,9 @@ def prefetches_weights(gemm: Gemm) -> bool:
 class Tiles:
     """tiles.cuh draws one tile, and scratch.cuh all of them."""
 
-    value_bytes: int  # 1 for quantised activations, 2 for unquantised ones
+    value_bytes: int  # 1 for the FP8 tensor cores, 2 for the 16-bit ones
     tokens: int
     per_token_scales: bool  # whether a token's k-blocks all have the same token scale
-    has_max_scales: bool  # whether the weights' largest scales come first
 
     @property
     def bytes(self) -> int:
@@ -56,19 +55,17 @@ class Tiles:
         """In shared memory. Several need padding only once, with their token scales set apart."""
         return round_up(count * self.bytes, _SWIZZLE_ATOM_BYTES)
 
-    def scratch_bytes(self, gemm: Gemm) -> int:
-        max_scales = round_up(
-            ceil_div(gemm.n, WARP_TILE) * _WARP_TILE_MAX_SCALES_BYTES, _SWIZZLE_ATOM_BYTES
-        )
-        count = ceil_div(gemm.m, self.tokens) * ceil_div(gemm.k, K_BLOCK)
-        return self.has_max_scales * max_scales + count * self.bytes
+    def cores(self, gemm: Gemm) -> str:
+        """An enumerator of `Cores`, in wgmma.cuh."""
+        if self.value_bytes == 1:
+            return "kE4m3"
+        return TYPE_NAMES[gemm.x.dtype] if gemm.x.format == "unquantized" else "kBf16"
 
-    def macros(self, gemm: Gemm) -> Macros:
-        cores = "kE4m3" if self.value_bytes == 1 else TYPE_NAMES[gemm.x.dtype]
-        return {"cores": cores, "tokens": self.tokens, "stages_max_scales": self.has_max_scales}
+    def program(self, gemm: Gemm, finds_max_scales: bool = False) -> Program:
+        """The staging kernel's launch. The GEMM takes the same arguments.
 
-    def launch(self, gemm: Gemm) -> Launch:
-        """Any shared memory at all selects the GEMM's split of L1, so the two can share an SM."""
+        Any shared memory at all selects the GEMM's split of L1, so the two can share an SM.
+        """
         tokens, warp_values = round_up(gemm.m, self.tokens), WARP * _LANE_VALUES
         if self.per_token_scales:
             trips = ceil_div(gemm.k, warp_values)
@@ -77,20 +74,19 @@ class Tiles:
             name, ctas, shared_bytes = "stage_rows", tokens, _TOKEN_SCALE_BYTES * warps
         else:
             name, warps = "stage_tiles", _TILE_WARPS
-            ctas = (
-                tokens // FRAGMENT_TOKENS * ceil_div(gemm.k * FRAGMENT_TOKENS, warps * warp_values)
-            )
+            ctas_along_k = ceil_div(gemm.k * FRAGMENT_TOKENS, warps * warp_values)
+            ctas = tokens // FRAGMENT_TOKENS * ctas_along_k
             shared_bytes = 2 * warps * warp_values if self.value_bytes == 2 else _TOKEN_SCALE_BYTES
-        kernel = CudaKernel.of(
-            name,
-            threads=warps * WARP,
-            prefetch_weights=prefetches_weights(gemm),
-            **self.macros(gemm),
-            **input_macros(gemm),
-        )
-        ctas += self.has_max_scales * ceil_div(
-            ceil_div(gemm.n, _MAX_SCALE_WARP_TILES * WARP_TILE) * _MAX_SCALE_SPLITS, warps
-        )
-        return Launch(
-            kernel, gemm_operands(gemm, is_staged=True), (ctas, 1, 1), warps * WARP, shared_bytes
-        )
+        threads = warps * WARP
+        kernel = CudaKernel.of(name, threads=threads, cores=self.cores(gemm), **input_macros(gemm))
+
+        max_scale_warps = ceil_div(gemm.n, _MAX_SCALE_WARP_TILES * WARP_TILE) * _MAX_SCALE_SPLITS
+        max_scale_ctas = finds_max_scales * ceil_div(max_scale_warps, warps)
+        staging = Staging(self.tokens, max_scale_ctas, _prefetches_weights(gemm))
+        grid = max_scale_ctas + ctas, 1, 1
+        launch = Launch(kernel, gemm_operands(gemm, staging), grid, threads, shared_bytes)
+
+        max_scales_bytes = ceil_div(gemm.n, WARP_TILE) * _WARP_TILE_MAX_SCALES_BYTES
+        tiles_bytes = tokens // self.tokens * ceil_div(gemm.k, K_BLOCK) * self.bytes
+        scratch_bytes = round_up(max_scales_bytes, _SWIZZLE_ATOM_BYTES) + tiles_bytes
+        return Program((launch,), {STAGED: scratch_bytes})

@@ -11,7 +11,10 @@ from torch import Tensor
 import mxfp4
 from mxfp4 import leaderboard
 from mxfp4._backends import candidates
+from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Activations
+from mxfp4._ops.planning import likely_kernels
+from mxfp4._runtime.builders import fill_cache
 from mxfp4._tools.bench import cublas_fp8, humming_peer, read_floor
 from mxfp4._tools.bench.clocks import Product
 from mxfp4._tools.bench.entries import Entry, Inputs, over_copies
@@ -120,13 +123,24 @@ def _has_amds_aiter() -> bool:
     return not aiter.__name__.startswith(mxfp4.__name__)
 
 
+def _build_ours(
+    mode: Activations, out_dtype: torch.dtype | None, shapes: list[Shape], device: torch.device
+) -> dict[Shape, BaseException]:
+    """Any error is left for the call that meets it."""
+    layout = candidates(None, device)[0].layout
+    dense = partial(Gemm.dense, device=device, layout=layout, activations=mode, out_dtype=out_dtype)
+    fill_cache(kernel for shape in shapes for kernel in likely_kernels(dense(*shape)))
+    return {}
+
+
 def ours(mode: Activations, float32_output: bool = False) -> Contestant:
     name, out_dtype = OURS[mode], None
     meaning = f"this library: 4-bit weights, and activations {_ACTIVATIONS[mode]}"
     if float32_output:
         name, meaning = f"{name} float32", f"as {name}, with float32 output and not bf16"
         out_dtype = torch.float32
-    return Contestant(name, partial(_ours, mode, out_dtype), mode, meaning)
+    prepare, build = partial(_ours, mode, out_dtype), partial(_build_ours, mode, out_dtype)
+    return Contestant(name, prepare, mode, meaning, build=build)
 
 
 def _humming(name: str, x_type: str, mode: str) -> Contestant:

@@ -6,11 +6,6 @@
 
 constexpr bool kRotates = ROTATE;
 
-// The type as which to read the input. Without quantisation, 16-bit values are copied bit for bit,
-// and reading them as bf16 does just that.
-template <Type kInput, bool kQuantized>
-constexpr Type kTileInput = kQuantized ? kInput : Type::kBf16;
-
 template <Type kType>
 constexpr int kVectorBytes = kType == Type::kFp32    ? 32
                              : kType == Type::kMxfp4 ? 4

@@ -44,7 +44,7 @@ struct TileConsumer {
     WeightKBlock weights = take({0, 0});
     weights.dequantize(0, weight_fragments[0]);
     for_each_k_block([&](Position at) {
-      if constexpr (kQuantizes) {
+      if constexpr (kFp8Cores) {
         multiply_e4m3(at, weight_fragments, all_part_sums, sums);
       } else {
         multiply_16_bit(at, weights, weight_fragments, sums);
@@ -52,7 +52,7 @@ struct TileConsumer {
     });
 
     const u32 last_stage = (k_blocks - 1) % kStages;
-    if constexpr (kQuantizes) {
+    if constexpr (kFp8Cores) {
       TokenScales<kTokens>(ring.tile(last_stage) + subtile_bytes(kTokens)).apply(sums);
     } else {
       wgmma_await(sums);
@@ -67,7 +67,7 @@ struct TileConsumer {
   static void clear(float4 (&sums)[kFragments]) {
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      const u32 bits = kQuantizes && !kLoops ? blockIdx.y * (1 + fragment / kPartFragments) : 0;
+      const u32 bits = kFp8Cores && !kLoops ? blockIdx.y * (1 + fragment / kPartFragments) : 0;
       const float zero = __uint_as_float(bits);
       sums[fragment] = {zero, zero, zero, zero};
     }
@@ -102,7 +102,7 @@ struct TileConsumer {
   template <int kFirstFragment = 0>
   void multiply_e4m3(Position at, WeightFragments (&weight_fragments)[2],
                      float4 (&all_part_sums)[kPartFragments], float4 (&sums)[kFragments]) const {
-    static_assert(!kQuantizes || kStages % 2 == 0);
+    static_assert(!kFp8Cores || kStages % 2 == 0);
     constexpr bool kLastPart = kFirstFragment + kPartFragments >= kFragments;
     constexpr int kOwnFragments = kLastPart ? kFragments - kFirstFragment : kPartFragments;
     auto& part_sums = reinterpret_cast<float4(&)[kOwnFragments]>(all_part_sums);

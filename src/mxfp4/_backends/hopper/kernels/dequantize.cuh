@@ -96,7 +96,7 @@ struct WeightKBlock {
     const u32 words[] = {own.x, own.y, own.z, own.w};
     if (!kRescalesWeights) return bf16[feature].dequantize(words[index]);
     const uint2 bytes = tables[feature].dequantize(words[index]);
-    if (kQuantizes) return {{bytes.x, bytes.y}};
+    if (kFp8Cores) return {{bytes.x, bytes.y}};
     constexpr u32 kFirstTwo = 0x1404, kLastTwo = 0x3424;
     return {{permute(bytes.x, 0, kFirstTwo), permute(bytes.x, 0, kLastTwo),
              permute(bytes.y, 0, kFirstTwo), permute(bytes.y, 0, kLastTwo)}};
@@ -161,9 +161,8 @@ class Dequantizer {
 
  private:
   float dequant_scale(int feature) const {
-    constexpr int kFp32Nan = 0x7FFFFFFF;
     const int max_scale = u8(max_scales_ >> 16 * feature);
-    return max_scale == kNanScale ? __int_as_float(kFp32Nan) : Table::dequant_scale(max_scale);
+    return max_scale == kNanScale ? __uint_as_float(kFp32Nan) : Table::dequant_scale(max_scale);
   }
 
   Pair max_scales_;

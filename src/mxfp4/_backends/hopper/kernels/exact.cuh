@@ -8,11 +8,13 @@
 #pragma once
 
 #include "activations.cuh"
+#include "rounding.cuh"
 #include "weights.cuh"
 
 // One block of activations as a sum of bf16 terms, each 2^8 times less significant than the last.
-template <Type kInput, bool kQuantize>
 struct ActivationBlock {
+  static constexpr Type kInput = Type::INPUT;
+  static constexpr bool kQuantize = kFormat != Format::kUnquantized;
   static constexpr int kTerms = kQuantize || kInput == Type::kBf16 ? 1
                                 : kInput == Type::kFp16            ? 2
                                                                    : 3;
@@ -24,7 +26,7 @@ struct ActivationBlock {
     const VectorReader<kInput> reader(x, kBlocks, token, block * kBlockVectors);
     if constexpr (kTerms == 1) {
       reader.read(terms[0]);
-      if constexpr (kQuantize && kInput != Type::kMxfp4) quantize(x.rule_carry);
+      round_in_place(terms[0], x.rule_carry);
     } else {
 #pragma unroll
       for (int vector = 0; vector < kBlockVectors; ++vector) {
@@ -36,17 +38,6 @@ struct ActivationBlock {
   }
 
  private:
-  void quantize(Pair rule_carry) {
-    const u32 scale = scale_for(largest_magnitude(terms[0]), rule_carry);
-    const Rounder round = Rounder::to_elements(scale);
-    const Pair factor = scale_as_bf16(scale);
-#pragma unroll
-    for (Vector& vector : terms[0]) {
-#pragma unroll
-      for (Pair& pair : vector.pairs) pair = mul_bf16(round(pair), factor);
-    }
-  }
-
   // What truncation to bf16 drops, scaled up so that it cannot underflow. Infinity leaves nothing.
   static float remainder(float value) {
     constexpr u32 kBf16Bits = 0xFFFF0000;
@@ -106,11 +97,11 @@ struct WeightBlocks {
 // Adds the product over a range of k-blocks to the accumulator fragments of kRows warp tiles. The
 // tensor cores truncate their sums, so each k-block starts from zero and is added with proper
 // rounding.
-template <Type kInput, bool kQuantize, int kUnroll = 1, int kRows, int kFragments>
+template <int kUnroll = 1, int kRows, int kFragments>
 inline void add_exact_product(const Operands& operands, u32 first_warp_tile, u32 first_token,
                               u32 first_k_block, u32 end_k_block,
                               float4 (&sums)[kRows][kFragments]) {
-  using Block = ActivationBlock<kInput, kQuantize>;
+  using Block = ActivationBlock;
 #pragma unroll kUnroll
   for (u32 k_block = first_k_block; k_block < end_k_block; ++k_block) {
     WeightBlocks weights[kRows];

@@ -28,25 +28,23 @@ inline float4 finite_or(float4 fast, float4 exact) {
 
 // A warp in the fallback often runs alone, so to hide latency it overlaps two k-blocks where
 // registers allow.
-constexpr int kFallbackUnroll = kQuantizes ? 2 : 1;
+constexpr int kFallbackUnroll = kFp8Cores ? 2 : 1;
 
 // Recomputes the non-finite values in a fragment of partial sums.
-template <Type kInput>
 inline void recompute_sums(const Operands& operands, u32 warp_tile, u32 first_token,
                            u32 first_k_block, u32 end_k_block, float4& stored) {
   float4 exact[1][1] = {};
-  add_exact_product<kInput, kQuantizes, kFallbackUnroll>(operands, warp_tile, first_token,
-                                                         first_k_block, end_k_block, exact);
+  add_exact_product<kFallbackUnroll>(operands, warp_tile, first_token, first_k_block, end_k_block,
+                                     exact);
   __syncwarp();  // also has the compiler read `stored` again, and not keep it in registers
   stored = finite_or(stored, exact[0][0]);
 }
 
 // Recomputes the non-finite values of consecutive fragments that are already in the output.
-template <Type kInput, int kFragments, typename EpilogueType>
+template <int kFragments, typename EpilogueType>
 inline void recompute_output(const Operands& operands, u32 warp_tile, u32 first_token) {
   float4 exact[1][kFragments] = {};
-  add_exact_product<kInput, kQuantizes, kFallbackUnroll>(operands, warp_tile, first_token, 0,
-                                                         kNumKBlocks, exact);
+  add_exact_product<kFallbackUnroll>(operands, warp_tile, first_token, 0, kNumKBlocks, exact);
   EpilogueType epilogue(operands, warp_tile, first_token);
   epilogue.load_bias();
 #pragma unroll
@@ -65,7 +63,7 @@ inline void recompute_output(const Operands& operands, u32 warp_tile, u32 first_
 //     warp tile 0  | warp 0 | warp 2 | warp 1 |
 //     warp tile 1  | warp 1 | warp 0 | warp 2 |
 //     warp tile 2  | warp 2 | warp 1 | warp 0 |
-template <Type kInput, int kFragments, int kWarps, typename EpilogueType, typename Owns>
+template <int kFragments, int kWarps, typename EpilogueType, typename Owns>
 inline void recompute_tile(const Operands& operands, u32 cta_warp_tile, u32 tile_token, u32 warp,
                            Owns owns) {
   constexpr int kRun = ceil_div(kFragments, kWarps);
@@ -82,14 +80,13 @@ inline void recompute_tile(const Operands& operands, u32 cta_warp_tile, u32 tile
     }
     if (kRun > 1 && non_finite == (1 << kRun) - 1) {
       // One call for the whole run loads and dequantises the weights only once.
-      recompute_output<kInput, kRun, EpilogueType>(operands, warp_tile, first_token);
+      recompute_output<kRun, EpilogueType>(operands, warp_tile, first_token);
       continue;
     }
 #pragma unroll 1
     for (int i = 0; i < kRun; ++i) {
       if (non_finite >> i & 1) {
-        recompute_output<kInput, 1, EpilogueType>(operands, warp_tile,
-                                                  first_token + i * kFragmentTokens);
+        recompute_output<1, EpilogueType>(operands, warp_tile, first_token + i * kFragmentTokens);
       }
     }
   }

@@ -19,6 +19,7 @@ constexpr int kLargestE2m1Exponent = 2;
 constexpr int kNanScale = 255;
 constexpr int kBf16MantissaBits = 7;
 constexpr u32 kBf16Infinity = 0x7F80;
+constexpr u32 kFp32Nan = 0x7FFFFFFF;
 constexpr u32 kBf16Magnitude = 0x7FFF;
 constexpr u32 kByteSigns = 0x80808080;
 constexpr u32 kCodeMagnitudes = 0x77777777;
@@ -82,7 +83,7 @@ class Rounder {
   // that.
   Rounder(Pair gain, Pair gained_scale)
       : gain_(gain),
-        binade_to_magic_(add_int16(gain, twice(kTimes96 - kExponentBias * kExponentStep))),
+        binade_to_magic_(twice(gain + kTimes96 - kExponentBias * kExponentStep)),
         least_magic_(gained_scale + twice(kTimes96)),
         limit_(gained_scale + twice(kTimes6)) {}
 
@@ -92,7 +93,7 @@ class Rounder {
   }
 
   Pair operator()(Pair x) const {
-    Pair magic = max_int16(add_int16(x & twice(kBf16Infinity), binade_to_magic_), least_magic_);
+    Pair magic = add_then_max_int16(x & twice(kBf16Infinity), binade_to_magic_, least_magic_);
     return min_magnitude_bf16(sub_bf16(fma_bf16(x, gain_, magic), magic), limit_);
   }
 

@@ -1,5 +1,5 @@
-// The product on the bf16 tensor cores alone, for unquantised activations and float32 output. A
-// CTA's warps share one tile of the output, split K between them, and reduce in shared memory.
+// The product on the bf16 tensor cores alone, for unquantised float32 activations and the longest
+// K. A CTA's warps share one tile of the output, split K between them, and reduce in shared memory.
 #include "epilogue.cuh"
 #include "exact.cuh"
 
@@ -26,8 +26,7 @@ extern "C" __global__ void __launch_bounds__(kWarps* kWarpSize)
   release_successor();
 
   float4 sums[kCtaWarpTiles][kFragments] = {};
-  add_exact_product<Type::INPUT, QUANTIZE>(operands, first_warp_tile, first_token, split.first,
-                                           split.end(), sums);
+  add_exact_product(operands, first_warp_tile, first_token, split.first, split.end(), sums);
 
 #pragma unroll
   for (int i = 0; i < kCtaWarpTiles * kFragments; ++i) {

@@ -49,7 +49,7 @@ inline bool owns(const Scheduler& tile, u32 fragment) {
 
 inline void prefetch_first_weights(const Operands& operands) {
   const Scheduler tile(operands);
-  if (PREFETCH_K_BLOCKS > 0 && tile.running() && lane_index() < kCtaWarpTiles) {
+  if (!operands.staging.prefetches_weights && tile.running() && lane_index() < kCtaWarpTiles) {
     const u32 k_blocks = min(tile.k_blocks(), PREFETCH_K_BLOCKS);
     WarpTile(operands.weights, tile.first_warp_tile() + lane_index())
         .prefetch(tile.first_k_block(), k_blocks, k_blocks);
@@ -61,7 +61,7 @@ inline void produce(const Operands& operands, Ring ring, u32 warp) {
 #pragma unroll 1
   for (Scheduler tile(operands); tile.running(); tile.advance(), ring.finish_tile()) {
     if (warp == 0) {
-      const u8* tiles = staged_tile<kTokens>(operands, tile.token_tile(), tile.first_k_block());
+      const u8* tiles = staged_tile(operands, kTokens, tile.token_tile(), tile.first_k_block());
       pin(tiles);
       await_predecessor();
       release_successor();
@@ -71,7 +71,7 @@ inline void produce(const Operands& operands, Ring ring, u32 warp) {
       pin(warp_tile);
       // E4M3 activations come from stage_rows, which lets this kernel launch only once the weights
       // are safe to read. So there is no need to wait for it here.
-      if (!kQuantizes) await_predecessor();
+      if (!kFp8Cores) await_predecessor();
       ring.copy_weights(operands.weights, warp_tile, warp - 1, tile.first_k_block(),
                         tile.k_blocks());
     }
@@ -136,7 +136,7 @@ inline void run_fallback(const Operands& operands, u32 warp, u32 non_finite_roun
 #pragma unroll 1
   for (u32 round = 0; tile.running(); ++round, tile.advance()) {
     if (!any_consumer(non_finite_rounds & round_bit(round))) continue;
-    recompute_tile<Type::INPUT, kFragments, kCtaWarpTiles, GemmEpilogue>(
+    recompute_tile<kFragments, kCtaWarpTiles, GemmEpilogue>(
         operands, tile.first_warp_tile(), tile.first_token(), warp,
         [&](u32 fragment) { return owns(tile, fragment); });
   }

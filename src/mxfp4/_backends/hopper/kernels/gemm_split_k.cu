@@ -17,7 +17,6 @@
 #include "tile_sources.cuh"
 #include "weight_stream.cuh"
 
-constexpr Type kInput = Type::INPUT;
 constexpr bool kFused = FUSED;
 constexpr bool kPerTokenScales = PER_TOKEN_SCALES;  // from stage_rows; else one for each k-block
 constexpr int kTokens = TOKENS;
@@ -43,7 +42,7 @@ constexpr int kRounds = ceil_div(KSplit::kLongest, kStages);
 static_assert(KSplit::kShortest > 0);
 static_assert(kRounds == 1 || (kStages > 1 && kStages % kWeightDepth == 0));
 
-using Fused = FusedTiles<kInput, KSplit, kTokens, kLiveTokens, kSplitThreads>;
+using Fused = FusedTiles<KSplit, kTokens, kLiveTokens, kSplitThreads>;
 using Staged = StagedTiles<KSplit, kTokens, kStages, kSplitThreads>;
 using Stream = WeightStream<KSplit, kWeightDepth>;
 using GemmEpilogue = Epilogue<Type::OUTPUT, Type::BIAS>;
@@ -121,9 +120,9 @@ inline void multiply(const Tiles& tiles, Stream& weights, const WarpWork& work, 
       auto take_next = [&] {
         if (more) k_block_weights = weights.take(index + 1, (stage + 1) % kWeightDepth);
       };
-      if (kQuantizes) take_next();
+      if (kFp8Cores) take_next();
       const Shared tile = tiles.acquire(index, round, stage);
-      if constexpr (kQuantizes) {
+      if constexpr (kFp8Cores) {
         issue_subtile_wgmmas(k_block_sums, weight_fragments[0], tile, false);
         promote(tiles.token_scales(index, stage), k_block_sums, sums);
       } else {
@@ -147,8 +146,8 @@ __noinline__ void run_fallback(const Operands& operands, u32 warp_tile, u32 firs
   for (int fragment = 0; fragment < kFragments; ++fragment) {
     float4& stored = shared_at<float4>(partials + fragment * kFragmentBytes);
     if (!needs_fallback(stored)) continue;
-    recompute_sums<kInput>(operands, warp_tile, first_token + fragment * kFragmentTokens,
-                           split.first, split.end(), stored);
+    recompute_sums(operands, warp_tile, first_token + fragment * kFragmentTokens, split.first,
+                   split.end(), stored);
   }
 }
 
@@ -205,7 +204,8 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
   const WarpTile warp_tile(operands.weights, work.warp_tile);
   const Shared stages = base + work.split_in_cta * memory::kSplitStagesBytes;
   const Shared warp_buffer = base + memory::kWarpBuffers + work.warp * memory::kWarpBufferBytes;
-  if (PREFETCH_K_BLOCKS > 0 && work.token_tile == 0 && elect_one()) {
+  const bool prefetches = PREFETCH_K_BLOCKS > 0 && (kFused || !operands.staging.prefetches_weights);
+  if (prefetches && work.token_tile == 0 && elect_one()) {
     const u32 k_blocks = min(work.split.size, PREFETCH_K_BLOCKS);
     warp_tile.prefetch(work.split.first, k_blocks,
                        kFused && kRounds == 1 ? k_blocks : work.split.size);

@@ -4,6 +4,8 @@
 #include "format.cuh"
 
 enum class Type { kNone, kBf16, kFp16, kFp32, kMxfp4 };
+// What activations are rounded to before they are multiplied.
+enum class Format { kMxfp4, kFp8, kUnquantized };
 
 // Rows start on 16-byte boundaries.
 struct Activations {
@@ -25,10 +27,18 @@ struct Output {
   const u8* bias;
 };
 
+// For a GEMM that follows a staging kernel: see scratch.cuh.
+struct Staging {
+  u8* scratch;
+  u32 tile_tokens;
+  u32 max_scale_ctas;      // none unless the GEMM is persistent and rescales its weights
+  u32 prefetches_weights;  // whether the staging kernel brings all of them into L2
+};
+
 // operands.py packs this field by field.
 struct Operands {
   Activations x;
   Weights weights;
   Output out;
-  u8* staged;  // a staging kernel's output, if one runs first: see scratch.cuh
+  Staging staging;
 };

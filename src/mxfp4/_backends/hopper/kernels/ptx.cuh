@@ -82,8 +82,6 @@ inline u32 dot_bytes(u32 unsigned_bytes, u32 signed_bytes, u32 base) {
     asm(instruction " %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b)); \
     return result;                                                   \
   }
-PAIR_OPERATION(add_int16, "add.s16x2")
-PAIR_OPERATION(max_int16, "max.s16x2")
 PAIR_OPERATION(max_uint16, "max.u16x2")
 PAIR_OPERATION(sub_bf16, "sub.rn.bf16x2")
 PAIR_OPERATION(mul_bf16, "mul.rn.bf16x2")
@@ -91,6 +89,16 @@ PAIR_OPERATION(mul_bf16, "mul.rn.bf16x2")
 PAIR_OPERATION(max_magnitude_bf16, "max.NaN.xorsign.abs.bf16x2")
 PAIR_OPERATION(min_magnitude_bf16, "min.xorsign.abs.bf16x2")
 #undef PAIR_OPERATION
+
+// max(a + b, least), in one instruction. There is no plain addition of pairs here, because ptxas
+// 13.0 drops its constant when it recomputes one to save a register.
+inline Pair add_then_max_int16(Pair a, Pair b, Pair least) {
+  Pair result;
+  asm("{ .reg .b32 sum; add.s16x2 sum, %1, %2; max.s16x2 %0, sum, %3; }"
+      : "=r"(result)
+      : "r"(a), "r"(b), "r"(least));
+  return result;
+}
 
 inline Pair fma_bf16(Pair a, Pair b, Pair c) {
   Pair result;
@@ -119,6 +127,12 @@ inline Pair round_to_fp16(float first, float second) {
 inline u32 round_to_e4m3(float first, float second) {
   u16 result;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(result) : "f"(first), "f"(second));
+  return result;
+}
+
+inline Pair e4m3_to_fp16(u32 two_bytes) {
+  Pair result;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(u16(two_bytes)));
   return result;
 }
 

@@ -1,4 +1,4 @@
-// The 32-wide Hadamard rotation, bit for bit as _rotation.py specifies it.
+// The 32-wide Hadamard rotation, bit for bit as rotation.py specifies it.
 #pragma once
 
 #include "format.cuh"

@@ -12,12 +12,11 @@
 constexpr int kMaxScaleSplits = sizeof(uint4) / sizeof(Pair);
 constexpr int kWarpTileMaxScalesBytes = kWarpTileFeatures / 2 * sizeof(uint4);
 constexpr u64 kMaxScalesBytes =
-    STAGES_MAX_SCALES ? ceil_div(u64(kNumWarpTiles) * kWarpTileMaxScalesBytes, kSwizzleAtomBytes) *
-                            kSwizzleAtomBytes
-                      : 0;
+    ceil_div(u64(kNumWarpTiles) * kWarpTileMaxScalesBytes, kSwizzleAtomBytes) * kSwizzleAtomBytes;
 
 inline uint4* staged_max_scales(const Operands& operands, u32 warp_tile) {
-  return reinterpret_cast<uint4*>(operands.staged + u64(warp_tile) * kWarpTileMaxScalesBytes) +
+  return reinterpret_cast<uint4*>(operands.staging.scratch +
+                                  u64(warp_tile) * kWarpTileMaxScalesBytes) +
          quad_index();
 }
 
@@ -25,10 +24,9 @@ inline Pair max_over_splits(uint4 max_scales) {
   return max_uint16(max_uint16(max_scales.x, max_scales.y), max_uint16(max_scales.z, max_scales.w));
 }
 
-template <int kTokens>
-inline u8* staged_tile(const Operands& operands, u32 token_tile, u32 k_block) {
-  return operands.staged + kMaxScalesBytes +
-         (u64(token_tile) * kNumKBlocks + k_block) * tile_bytes(kTokens);
+inline u8* staged_tile(const Operands& operands, u32 tile_tokens, u32 token_tile, u32 k_block) {
+  return operands.staging.scratch + kMaxScalesBytes +
+         (u64(token_tile) * kNumKBlocks + k_block) * tile_bytes(tile_tokens);
 }
 
 // ---- For the two staging kernels ----
@@ -41,21 +39,15 @@ inline void store_slots(u8* tile, u32 offset, const u32 (&slots)[kSlots]) {
   }
 }
 
-template <int kTokens>
-inline void store_token_scale(u8* tile, u32 token, float token_scale) {
-  *reinterpret_cast<float*>(tile + subtile_bytes(kTokens) + token_scale_offset<kTokens>(token)) =
-      token_scale;
+inline void store_token_scale(u8* tile, u32 tile_tokens, u32 token, float token_scale) {
+  *reinterpret_cast<float*>(tile + subtile_bytes(tile_tokens) +
+                            token_scale_offset(tile_tokens, token)) = token_scale;
 }
 
 // A staging kernel's first CTAs find the max scales. A warp takes a quarter of K for the two warp
 // tiles that share their scale tiles, which is little enough to have all its loads in flight at
 // once.
 constexpr int kMaxScaleWarpTiles = 2;
-constexpr int max_scale_ctas(int warps) {
-  return STAGES_MAX_SCALES
-             ? ceil_div(ceil_div(kNumWarpTiles, kMaxScaleWarpTiles) * kMaxScaleSplits, warps)
-             : 0;
-}
 
 template <int kWarps, typename Wait>
 inline void stage_max_scales(const Operands& operands, Wait await_operands) {
@@ -98,8 +90,10 @@ inline void prefetch_share(const u8* buffer, u32 first_cta) {
   if (start < kBytes) prefetch_to_l2(buffer + start, min(share, u32(kBytes) - start));
 }
 
-inline void prefetch_weights(const Weights& weights, u32 first_cta) {
-  if (warp_index() == 0 && elect_one()) {
+inline void prefetch_weights(const Operands& operands) {
+  const Weights& weights = operands.weights;
+  const u32 first_cta = operands.staging.max_scale_ctas;
+  if (operands.staging.prefetches_weights && warp_index() == 0 && elect_one()) {
     prefetch_share<warp_tile_scales_offset(kBlocks, kNumWarpTiles + 1)>(weights.scales, first_cta);
     prefetch_share<warp_tile_codes_offset(kBlocks, kNumWarpTiles)>(weights.codes, first_cta);
   }

@@ -4,7 +4,6 @@
 #include "activations.cuh"
 #include "scratch.cuh"
 
-constexpr int kTokens = TOKENS;
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kLaneVectors = 2;
@@ -28,10 +27,13 @@ inline void await_operands() {
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     stage_rows(const __grid_constant__ Operands operands) {
-  if (int(blockIdx.x) < max_scale_ctas(kWarps)) {
+  const Staging& staging = operands.staging;
+  if (blockIdx.x < staging.max_scale_ctas)
     return stage_max_scales<kWarps>(operands, await_operands);
-  }
-  const u32 token = blockIdx.x - max_scale_ctas(kWarps);
+  const u32 token = blockIdx.x - staging.max_scale_ctas;
+  u32 token_in_tile = token % staging.tile_tokens;
+  u8* tiles = staged_tile(operands, staging.tile_tokens, token / staging.tile_tokens, 0);
+  pin(token_in_tile), pin(tiles);
   auto first_vector = [](int iteration) {
     return (iteration * kThreads + threadIdx.x) * kLaneVectors;
   };
@@ -41,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     readers[iteration] = {operands.x, kBlocks, token, first_vector(iteration)};
     readers[iteration].prefetch();
   }
-  if (PREFETCH_WEIGHTS) prefetch_weights(operands.weights, max_scale_ctas(kWarps));
+  prefetch_weights(operands);
   await_operands();
 
   Vector vectors[kIterations][kLaneVectors];
@@ -49,14 +51,20 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int iteration = 0; iteration < kIterations; ++iteration) {
     readers[iteration].read(vectors[iteration]);
   }
+  // An FP8 token has no block scales, and goes by its largest magnitude.
+  constexpr bool kIsFp8 = kFormat == Format::kFp8;
   BlockScale scales[kIterations];
-  Pair max_scale = 0;
+  Pair largest = 0;
 #pragma unroll
   for (int iteration = 0; iteration < kIterations; ++iteration) {
-    scales[iteration] = BlockScale::of(vectors[iteration], operands.x.rule_carry);
-    max_scale = max(max_scale, scales[iteration].exponent);
+    if (!kIsFp8) scales[iteration] = BlockScale::of(vectors[iteration], operands.x.rule_carry);
+    largest =
+        max(largest, kIsFp8 ? largest_magnitude(vectors[iteration]) : scales[iteration].exponent);
   }
-  const ActivationRescale<GapLimit::kWithSubnormals> rescale(max_across_cta(max_scale));
+  largest = max_across_cta(largest);
+  const Fp8Quantizer quantizer(largest, operands.x.rule_carry);
+  const ActivationRescale<GapLimit::kWithSubnormals> rescale(largest);
+  const float token_scale = kIsFp8 ? quantizer.token_scale() : rescale.token_scale();
 
 #pragma unroll
   for (int iteration = 0; iteration < kIterations; ++iteration) {
@@ -64,9 +72,13 @@ extern "C" __global__ void __launch_bounds__(kThreads)
               vector = first_vector(iteration) % kVectorsPerKBlock;
     if (k_block >= kNumKBlocks) break;
     u32 slots[kLaneVectors * kVectorSlots];
-    rescale.encode(vectors[iteration], scales[iteration], slots);
-    u8* tile = staged_tile<kTokens>(operands, token / kTokens, k_block);
-    store_slots(tile, vector_offset<kTokens>(token % kTokens, vector), slots);
-    if (vector == 0) store_token_scale<kTokens>(tile, token % kTokens, rescale.token_scale());
+    if (kIsFp8) {
+      quantizer.encode(vectors[iteration], slots);
+    } else {
+      rescale.encode(vectors[iteration], scales[iteration], slots);
+    }
+    u8* tile = tiles + k_block * tile_bytes(staging.tile_tokens);
+    store_slots(tile, vector_offset(staging.tile_tokens, token_in_tile, vector), slots);
+    if (vector == 0) store_token_scale(tile, staging.tile_tokens, token_in_tile, token_scale);
   }
 }

@@ -11,7 +11,7 @@
 //     | subtiles of k-block 0 | of k-block 1 | ... | token scales of k-block 0 | of k-block 1 | ...
 //
 // Only a tile's first kLiveTokens are written. The others give sums that mean nothing.
-template <Type kInput, typename SplitType, int kTokens, int kLiveTokens, int kSplitThreads>
+template <typename SplitType, int kTokens, int kLiveTokens, int kSplitThreads>
 class FusedTiles {
  public:
   static constexpr int kBytes =
@@ -40,7 +40,7 @@ class FusedTiles {
     }
   }
 
-  void write() const {
+  void write() {
 #pragma unroll
     for (int iteration = 0; iteration < kIterations; ++iteration) {
       const Task t = task(iteration);
@@ -53,11 +53,11 @@ class FusedTiles {
       const Shared tile = subtiles(t.k_block);
 #pragma unroll
       for (int slot = 0; slot < kVectorSlots * kLaneVectors; ++slot) {
-        shared_at<u32>(tile + (vector_offset<kTokens>(t.token, t.vector) ^ slot * kSlotBytes)) =
+        shared_at<u32>(tile + (vector_offset(kTokens, t.token, t.vector) ^ slot * kSlotBytes)) =
             slots[slot];
       }
-      if (kQuantizes && t.vector == 0) {
-        shared_at<float>(token_scales(t.k_block, 0) + token_scale_offset<kTokens>(t.token)) =
+      if (kFp8Cores && t.vector == 0) {
+        shared_at<float>(token_scales(t.k_block, 0) + token_scale_offset(kTokens, t.token)) =
             token_scale;
       }
     }
@@ -98,7 +98,7 @@ class FusedTiles {
 
   Pair rule_carry_;
   Shared stages_;
-  VectorReader<kTileInput<kInput, kQuantizes>> readers_[kIterations];
+  VectorReader<kTileInput> readers_[kIterations];
   Vector vectors_[kIterations][kLaneVectors];
 };
 
@@ -112,7 +112,7 @@ class StagedTiles {
 
   StagedTiles(const Operands& operands, u32 token_tile, SplitType split, Shared stages,
               Shared barriers, bool is_leader)
-      : source_(staged_tile<kTokens>(operands, token_tile, split.first)),
+      : source_(staged_tile(operands, kTokens, token_tile, split.first)),
         split_(split),
         stages_(stages),
         barriers_(barriers),

@@ -14,31 +14,34 @@
 #pragma once
 
 #include "rescale.cuh"
+#include "rounding.cuh"
 #include "wgmma.cuh"
 
 constexpr Cores kCores = Cores::CORES;
-constexpr bool kQuantizes = kCores == Cores::kE4m3;
+constexpr bool kFp8Cores = kCores == Cores::kE4m3;
+// The type as which to read the input. Without quantisation, 16-bit values are copied bit for bit,
+// and reading them as bf16 does just that.
+constexpr Type kTileInput = kFormat == Format::kUnquantized ? Type::kBf16 : Type::INPUT;
 
 constexpr int kSlotBytes = 16;
 constexpr int kSubtileSlots = 8;
 constexpr int kSubtileRowBytes = kSubtileSlots * kSlotBytes;
-constexpr int kSubtiles = kQuantizes ? 1 : 2;
+constexpr int kSubtiles = kFp8Cores ? 1 : 2;
 constexpr int kSubtileSteps = 4;  // each wgmma takes two slots
 constexpr int kVectorSlots = kSubtiles * kSubtileSlots / kBlockVectors;
 
 constexpr int subtile_bytes(int tokens) { return tokens * kSubtileRowBytes; }
 constexpr int tile_bytes(int tokens) {
-  return kSubtiles * subtile_bytes(tokens) + (kQuantizes ? tokens * sizeof(float) : 0);
+  return kSubtiles * subtile_bytes(tokens) + (kFp8Cores ? tokens * sizeof(float) : 0);
 }
 constexpr int padded_tile_bytes(int tokens) {
   return round_up(tile_bytes(tokens), kSwizzleAtomBytes);
 }
 
 // Where a vector's first word lies in a tile. Its word s is at that offset ^ s * kSlotBytes.
-template <int kTokens>
-inline u32 vector_offset(u32 token, u32 vector) {
+inline u32 vector_offset(u32 tokens, u32 token, u32 vector) {
   const u32 slot = vector % kBlockVectors * kVectorSlots;
-  return slot / kSubtileSlots * subtile_bytes(kTokens) + token * kSubtileRowBytes +
+  return slot / kSubtileSlots * subtile_bytes(tokens) + token * kSubtileRowBytes +
          (slot ^ token) % kSubtileSlots * kSlotBytes + vector / kBlockVectors * sizeof(u32);
 }
 
@@ -47,25 +50,30 @@ inline u32 vector_offset(u32 token, u32 vector) {
 //     | token 0 1 8 9 | 2 3 10 11 | 4 5 12 13 | 6 7 14 15 |
 //
 // The offset is from a tile's first token scale.
-template <int kTokens>
-inline u32 token_scale_offset(u32 token) {
+inline u32 token_scale_offset(u32 tokens, u32 token) {
   const u32 interleaved = token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2;
-  return (kTokens == kFragmentTokens ? token : interleaved) * sizeof(float);
+  return (tokens == kFragmentTokens ? token : interleaved) * sizeof(float);
 }
 
 // Converts a lane's vectors of one token's k-block into the words that it stores, one for each
 // slot. Returns the token scale for that k-block, which is 1 for 16-bit tiles. The whole warp must
 // call.
 template <int kVectors>
-inline float to_slots(const Vector (&vectors)[kVectors], Pair rule_carry,
+inline float to_slots(Vector (&vectors)[kVectors], Pair rule_carry,
                       u32 (&slots)[kVectors * kVectorSlots]) {
-  if constexpr (kQuantizes) {
+  if constexpr (kFp8Cores && kFormat == Format::kFp8) {
+    const Fp8Quantizer quantizer(
+        max_across_lanes<1, kVectorsPerKBlock / kVectors>(largest_magnitude(vectors)), rule_carry);
+    quantizer.encode(vectors, slots);
+    return quantizer.token_scale();
+  } else if constexpr (kFp8Cores) {
     const BlockScale scale = BlockScale::of(vectors, rule_carry);
     const ActivationRescale<GapLimit::kNormals> rescale(
         max_across_lanes<kBlockVectors / kVectors, kVectorsPerKBlock / kVectors>(scale.exponent));
     rescale.encode(vectors, scale, slots);
     return rescale.token_scale();
   } else {
+    round_in_place(vectors, rule_carry);
 #pragma unroll
     for (int slot = 0; slot < kVectors * kVectorSlots; ++slot) {
       // Bf16Dequantizer pairs weights that lie four apart along K, so activations must match.
