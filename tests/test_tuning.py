@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -15,7 +16,6 @@ from mxfp4 import _backends
 from mxfp4._backends.reference import Reference
 from mxfp4._backends.tuning import dispatch, file
 from mxfp4._core.errors import BuildError
-from mxfp4._ops import linear as linear_op
 from mxfp4._tools.bench import clocks
 from mxfp4._tools.cli import main, products
 from tests.support import answer, assert_right
@@ -61,7 +61,7 @@ def path(tmp_path, monkeypatch):
     path.parent.mkdir()
     monkeypatch.setenv("MXFP4_TUNING_FILE", str(path))
     monkeypatch.setattr(products, "default_device", lambda: CPU)
-    monkeypatch.setattr(linear_op, "_prepared", {})
+    monkeypatch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
     return path
 
 

@@ -1,6 +1,6 @@
 """Quantise activations to MXFP4 on the fly and multiply them by MXFP4 weights."""
 
-from mxfp4 import compat, leaderboard, nn
+from mxfp4 import _moved, compat, leaderboard, nn  # noqa: F401 (_moved serves old pickles)
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._loading import from_pretrained, load
 from mxfp4._ops import operators as _operators  # noqa: F401 (registers with torch)

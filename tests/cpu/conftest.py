@@ -1,14 +1,15 @@
+import sys
+
 import pytest
 
 from mxfp4._backends.cpu import build
-from mxfp4._ops import linear as linear_op
 from tests.support import Target
 
 
 @pytest.fixture(autouse=True)
 def _no_prepared_calls(monkeypatch):
     """A prepared call would keep the kernel that it was prepared with."""
-    monkeypatch.setattr(linear_op, "_prepared", {})
+    monkeypatch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
 
 
 @pytest.fixture(params=build.KERNELS)

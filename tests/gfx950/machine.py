@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from unittest import mock
 
 import pytest
@@ -10,7 +11,6 @@ import torch
 from mxfp4 import _backends
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.gfx950 import Gfx950, Gpu, chip, launch
-from mxfp4._ops import linear as linear_op
 from tests.gfx950.hip_double import HipDouble
 from tests.gfx950.tensors import addressed_tensors, poisoned_allocations
 
@@ -56,7 +56,7 @@ def installed(backend, stream=0):
     """Puts a back end in the place of its namesake."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(BACKENDS, backend.name, backend)
-        patch.setattr(linear_op, "_prepared", {})
+        patch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
         patch.setattr(_backends, "_warned", set())
         patch.setattr(launch, "current_stream", lambda gpu: stream)
         yield backend
