@@ -1,5 +1,8 @@
 import json
+import os
 import statistics
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -97,6 +100,21 @@ def test_bench_leaves_out_a_wrong_peer(monkeypatch, capsys):
     document = json.loads(capsys.readouterr().out)
     assert all("rival" not in means for means in document["geometric_mean"].values())
     assert "rival on 4x32x64" in document["notes"][0]
+
+
+@pytest.mark.parametrize("command", ["info", "bench --shapes 3x16x32"])
+def test_a_mistyped_cpu_kernel_gets_one_line(command):
+    environment = os.environ | {"MXFP4_CPU_KERNEL": "avx\x1b2", "CUDA_VISIBLE_DEVICES": ""}
+    arguments = [sys.executable, "-m", "mxfp4", *command.split()]
+    done = subprocess.run(arguments, capture_output=True, text=True, env=environment)
+    assert done.returncode == 1
+    assert "Traceback" not in done.stderr
+    assert r"error: $MXFP4_CPU_KERNEL is 'avx\x1b2'" in done.stderr.splitlines()[-1]
+
+
+def test_a_shape_that_no_memory_holds_gets_a_message(capsys):
+    assert main(["bench", "--shapes", "400000000x400000000x400000000"]) == 1
+    assert "memory" in capsys.readouterr().err.partition("mxfp4 bench: error: ")[2]
 
 
 def test_info(capsys):

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +18,9 @@ def load(path: str | os.PathLike[str]) -> Mapping[str, Tensor | MXFP4Tensor]:
     each time that it is looked up.
     """
     from mxfp4._checkpoints.checkpoint import Checkpoint, scan
+    from mxfp4._checkpoints.files import user_path
 
-    path = Path(path).expanduser()
+    path = user_path(path)
     return Checkpoint(path, scan(path))
 
 

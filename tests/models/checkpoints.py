@@ -57,11 +57,11 @@ def shard(folder, count=3):
     return files
 
 
-def write_gguf(file, tensors):
+def write_gguf(file, tensors, add_fields=lambda writer: writer.add_token_list(["a", "b"])):
     """`tensors` maps each name to float32 values and the name of the type to store them in."""
     gguf = pytest.importorskip("gguf")
     writer = gguf.GGUFWriter(file, "llama")
-    writer.add_token_list(["a", "b"])
+    add_fields(writer)
     for name, (values, kind) in tensors.items():
         kind = gguf.GGMLQuantizationType[kind]
         writer.add_tensor(name, gguf.quantize(values.numpy(), kind), raw_dtype=kind)

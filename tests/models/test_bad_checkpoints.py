@@ -1,5 +1,6 @@
 """Each fault gets one error that names the file, and the tensor if there is one."""
 
+import errno
 import json
 import os
 import struct
@@ -62,13 +63,16 @@ def write_header(file, header, data=b""):
 def test_a_path_that_is_no_checkpoint(refused, tmp_path):
     refused(tmp_path / "absent", "absent", kind=FileNotFoundError)
     refused(tmp_path, tmp_path, "no safetensors files")
+    refused("~no such user", "~no such user", kind=FileNotFoundError)
+    (tmp_path / "loop").symlink_to("loop")
+    refused(tmp_path / "loop", "loop", os.strerror(errno.ELOOP), kind=OSError)
 
 
 @pytest.mark.parametrize(
     ("name", "contents", "words"),
     [
         ("m.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("m.safetensors", struct.pack("<Q", 1 << 60) + b"{}", "the limit is 100000000"),
+        ("m.safetensors", struct.pack("<Q", 1 << 60) + b"{}", "header too large"),
         ("m.safetensors", struct.pack("<Q", 4) + b"{{{{", "not a valid safetensors"),
         ("m.gguf", b"<html>", "does not start as a GGUF"),
         ("config.json", b"{}", "name its folder"),
@@ -79,12 +83,10 @@ def test_a_file_of_another_kind(refused, tmp_path, name, contents, words):
     refused(tmp_path / name, name, words)
 
 
-@pytest.mark.parametrize(
-    ("size", "words"), [(0, "header"), (100, "header"), (60_000, "'model.layers.0.self_attn.v_")]
-)
-def test_a_truncated_file(refused, folder, size, words):
+@pytest.mark.parametrize("size", [0, 100, 60_000])
+def test_a_truncated_file(refused, folder, size):
     os.truncate(folder / "model.safetensors", size)
-    refused(folder, "model.safetensors", "truncated", words)
+    refused(folder, "model.safetensors", "not a valid safetensors file", "truncated")
 
 
 def test_a_file_that_is_truncated_after_it_was_opened(folder):
@@ -94,12 +96,24 @@ def test_a_file_that_is_truncated_after_it_was_opened(folder):
         loaded[f"{UP}.weight"]
 
 
-@pytest.mark.parametrize(("end", "words"), [(4, "claims the shape"), (1 << 60, "truncated")])
-def test_impossible_tensor_sizes(refused, tmp_path, end, words):
+@pytest.mark.parametrize("name", ["packed", "floats", "decoded"])
+def test_a_gguf_file_that_is_truncated_after_it_was_opened(tmp_path, name):
+    kinds = {"first": "F32", "packed": "MXFP4", "floats": "BF16", "decoded": "Q8_0"}
+    ones = torch.ones(64, 256)
+    file = write_gguf(tmp_path / "model.gguf", {key: (ones, kind) for key, kind in kinds.items()})
+    loaded = mxfp4.load(file)
+    os.truncate(file, ones.nbytes + 1000)
+    with pytest.raises(ValueError, match=rf"model\.gguf: '{name}' cannot be read"):
+        loaded[name]
+    assert torch.equal(loaded["first"], ones)
+
+
+@pytest.mark.parametrize("end", [4, 1 << 60])
+def test_impossible_tensor_sizes(refused, tmp_path, end):
     file = tmp_path / "m.safetensors"
     tensor = {"dtype": "U8", "shape": [1 << 30, 1 << 30], "data_offsets": [0, end]}
     write_header(file, {"huge": tensor}, bytes(4))
-    refused(file, file, "'huge'", words)
+    refused(file, file, "not a valid safetensors file")
 
 
 @pytest.mark.parametrize("has_index", [True, False])
@@ -145,9 +159,45 @@ def test_broken_json(refused, folder, name, text):
     refused(folder, folder / name)
 
 
-def test_an_enormous_config(refused, folder):
-    os.truncate(folder / "config.json", 100_000_001)
-    refused(folder, "config.json", "the limit is 100000000")
+@pytest.mark.parametrize(("name", "limit"), [("config.json", 32_000_000), (INDEX, 100_000_000)])
+def test_an_enormous_config_or_index(refused, folder, name, limit):
+    shard(folder)
+    os.truncate(folder / name, limit + 1)
+    refused(folder, name, f"the limit is {limit}")
+
+
+def test_an_enormous_value_is_not_quoted_whole(folder):
+    with edited_quantization(folder) as config:
+        config["algo_config"] = [{"name": "x" * 100_000}]
+    with pytest.raises(ValueError, match=r"config\.json: .{100,700}$"):
+        mxfp4.load(folder)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_terminal_escapes_in_a_shards_name_are_spelt_out(refused, folder, exists):
+    name = "\x1b[2J\n\a.safetensors"
+    shard(folder)
+    with edited_json(folder / INDEX) as index:
+        index["weight_map"]["ghost"] = name
+    if exists:
+        save_file({}, folder / name)
+    refused(folder, r"\x1b[2J\n\x07.safetensors", "'ghost'")
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, "model-00001-of-00003.safetensors"])
+@pytest.mark.parametrize("fault", [errno.ELOOP, errno.ENOENT])
+def test_a_broken_link_is_not_taken_for_an_absent_file(refused, folder, name, fault):
+    shard(folder)
+    (folder / name).unlink()
+    (folder / name).symlink_to(name if fault == errno.ELOOP else "gone")
+    refused(folder, name, os.strerror(fault), kind=OSError)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_pipe_is_not_waited_on(refused, folder, name):
+    (folder / name).unlink()
+    os.mkfifo(folder / name)
+    refused(folder, name, "not an ordinary file")
 
 
 def test_a_pickle_is_refused(refused, tmp_path):
@@ -212,6 +262,8 @@ def test_an_unknown_rotation_matrix(refused, folder, name):
         ({"type": "random-hadamard"}, "random-hadamard"),
         ({"head_dim": 128}, "head_dim = 128"),
         ({"randomize": True}, "randomize"),
+        ({"permute": True}, "'permute'"),
+        ({"apply": [{"targets": ["Linear"], "location": "input", "gain": 2}]}, "'gain'"),
         ({"apply": [{"targets": ["Linear"], "location": "k_cache"}]}, "k_cache"),
     ],
 )
@@ -222,6 +274,17 @@ def test_an_unknown_transform(refused, tmp_path, change, words):
         transform = {"type": "hadamard", "head_dim": 32, "apply": uses} | change
         config["transform_config"] = {"config_groups": {"R4": transform}}
     refused(folder, "config.json", "'R4'", words)
+
+
+@pytest.mark.parametrize("method", ["auto-round", "compressed-tensors", "quark"])
+@pytest.mark.parametrize("key", ["rotation_config", "spinquant_config", "hadamard_group_size"])
+def test_another_producers_rotation(refused, folder, method, key):
+    with edited_quantization(folder) as config:
+        config |= {"quant_method": method, key: None, "transformers_version": "5"}
+    assert mxfp4.load(folder)[f"{UP}.weight"].rotation is None
+    with edited_quantization(folder) as config:
+        config[key] = {"block_size": 32}
+    refused(folder, "config.json", repr(key))
 
 
 def test_a_gguf_file_cut_anywhere(gguf_file):
@@ -248,6 +311,12 @@ def test_impossible_gguf_sizes(refused, gguf_file, landmark, offset, words):
     struct.pack_into("<Q", contents, contents.index(landmark) + len(landmark) + offset, 1 << 60)
     gguf_file.write_bytes(contents)
     refused(gguf_file, gguf_file, words)
+
+
+def test_an_impossible_gguf_alignment(refused, tmp_path):
+    tensors = {"w": (torch.eye(32), "MXFP4")}
+    file = write_gguf(tmp_path / "m.gguf", tensors, lambda w: w.add_uint32("general.alignment", 24))
+    refused(file, file, "'general.alignment' must be a power of two")
 
 
 def test_a_gguf_file_in_another_4_bit_format(refused, tmp_path):

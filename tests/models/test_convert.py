@@ -8,6 +8,7 @@ import sys
 import weakref
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -26,6 +27,8 @@ from tests.models.checkpoints import (
 )
 from tests.models.hugging_face import Auto, assert_near, assert_same_model, logits, quantized
 
+conversion = pytest.importorskip("mxfp4._integrations.transformers.conversion")
+
 
 @pytest.fixture
 def source(tmp_path):
@@ -43,6 +46,16 @@ def convert(*arguments):
 
 def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def names_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+
+
+def write(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 @pytest.fixture
@@ -144,6 +157,74 @@ def test_companions_are_copied_but_not_code_or_other_weights(tmp_path):
     assert_same_model(mxfp4.from_pretrained(out), quantized())
 
 
+NEEDED = [
+    "1_Pooling/config.json",
+    "2_Dense/model.safetensors",
+    "additional_chat_templates/tools.jinja",
+    "bpe.codes",
+    "source.spm",
+    "tokenizer.model.v3",
+    "tokenizer/vocab.txt",
+]
+NOT_NEEDED = ["custom.py", "logo.png", "onnx/config.json", "onnx/model.onnx", "weights.other"]
+
+
+def test_subfolders_and_any_tokeniser_are_copied_and_the_rest_is_named(source, out, capsys):
+    write(source, {name: name for name in (*NEEDED, *NOT_NEEDED, ".cache/lock")})
+    os.truncate(source / "weights.other", 100_000_001)
+    (source / "loop").symlink_to(".")
+    assert convert(source, out) == 0
+    assert names_in(out) == names_in(CHECKPOINTS / "bf16") | set(NEEDED)
+    assert [(out / name).read_text() for name in NEEDED] == NEEDED
+    assert f"Not copied: {', '.join(sorted([*NOT_NEEDED, 'loop']))}\n" in capsys.readouterr().out
+
+
+def test_the_same_files_come_from_the_hub(source, out, tmp_path, monkeypatch):
+    hub, cache = pytest.importorskip("huggingface_hub"), tmp_path / "cache"
+    shard(source)
+    wanted = names_in(source) | set(NEEDED)
+    write(source, {name: name for name in (*NEEDED, *NOT_NEEDED, "consolidated.safetensors")})
+    os.truncate(source / "weights.other", 100_000_001)
+
+    def download(model, name, revision):
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copyfile(source / name, cache / name)
+
+    sizes = {name: (source / name).stat().st_size for name in names_in(source)}
+    files = [SimpleNamespace(rfilename=name, size=size) for name, size in sizes.items()]
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    monkeypatch.setattr(hub, "model_info", lambda *_, **__: SimpleNamespace(siblings=files))
+    assert convert("someone/model", out) == 0
+    assert names_in(cache) == names_in(out) == wanted
+
+
+def test_the_default_mode_comes_with_advice(source, tmp_path, capsys, caplog):
+    assert convert(source, tmp_path / "chosen", "--activations", "mxfp4") == 0
+    assert "W4A4" not in capsys.readouterr().out + caplog.text
+    assert convert(source, tmp_path / "default") == 0
+    (line,) = caplog.messages
+    assert "--activations unquantized" in line
+    assert line in capsys.readouterr().out
+    assert_same_model(*(mxfp4.from_pretrained(tmp_path / name) for name in ("default", "chosen")))
+
+
+def test_loops_of_links_and_a_stray_tilde(source, out, tmp_path, refused):
+    (tmp_path / "loop").symlink_to("loop")
+    refused(source, tmp_path / "loop", words=os.strerror(errno.ELOOP))
+    refused(source, tmp_path / "loop" / "out", words=os.strerror(errno.ELOOP))
+    refused(tmp_path / "loop", out, words=os.strerror(errno.ELOOP))
+    refused("~no such user", out, words="No such file or directory: '~no such user'")
+
+
+def test_progress_spells_out_terminal_escapes(source, out, capsys):
+    (source / "model.safetensors").rename(source / "\x1b[2J.safetensors")
+    write(source, {"\x1b[2J.py": ""})
+    assert convert(source, out) == 0
+    report, progress = capsys.readouterr()
+    assert r"\x1b[2J.safetensors" in progress
+    assert "\x1b" not in report + progress
+
+
 def test_one_shard_is_held_at_a_time(source, out, monkeypatch):
     files, scan = shard(source), safetensors_file.scan
     alive, holdings = weakref.WeakKeyDictionary(), set()
@@ -178,10 +259,60 @@ def test_what_is_no_model_is_never_overwritten(source, out, refused):
     refused(source, out / "thesis.tex", "--overwrite", words="is a file")
 
 
-def test_a_stray_file_beside_a_model_is_not_deleted(source, out, refused):
+@pytest.mark.parametrize(
+    "name",
+    [
+        "thesis.tex",
+        "notes.md",
+        "eval_results.json",
+        "adapter_model.safetensors",
+        "model-00001-of-00002.safetensors",
+        "runs/1/log.txt",
+        ".git/HEAD",
+    ],
+)
+def test_a_users_file_beside_a_model_is_not_deleted(source, out, refused, name):
     assert convert(source, out) == 0
-    (out / "thesis.tex").write_text("years of work")
-    refused(source, out, "--overwrite", words="thesis.tex")
+    write(out, {name: "years of work"})
+    refused(source, out, "--overwrite", words=name.removesuffix("/HEAD"))
+
+
+def test_a_copy_is_deleted_only_while_it_is_unchanged(source, out, refused):
+    write(source, {"merges.txt": "a b", "templates/tools.jinja": ""})
+    shard(source)
+    assert convert(source, out) == 0
+    write(out, {"merges.txt": "my own"})
+    refused(CHECKPOINTS / "bf16", out, "--overwrite", words="will not delete: merges.txt;")
+    write(out, {"merges.txt": "a b"})
+    assert convert(CHECKPOINTS / "bf16", out, "--overwrite") == 0
+    assert names_in(out) == names_in(CHECKPOINTS / "bf16")
+
+
+def test_only_files_that_are_replaced_go_from_another_programs_model(source, tmp_path, refused):
+    theirs = copy_of("quark", tmp_path)
+    files = shard(theirs)
+    refused(source, theirs, "--overwrite", words=files[0].name)
+    shard(source)
+    assert convert(source, theirs, "--overwrite") == 0
+    assert_same_model(mxfp4.from_pretrained(theirs), quantized())
+
+
+def test_a_config_without_weights_is_not_a_model(source, out, refused):
+    write(out, {"config.json": "{}"})
+    refused(source, out, "--overwrite", words="will not delete: config.json")
+
+
+def test_a_file_that_appears_during_the_conversion_is_kept(source, out, monkeypatch):
+    assert convert(source, out) == 0
+    before = contents(out)
+
+    def save_while_the_user_works(*arguments, **options):
+        save_file(*arguments, **options)
+        write(out, {"notes.md": "mine"})
+
+    monkeypatch.setattr(conversion, "save_file", save_while_the_user_works)
+    assert convert(source, out, "--overwrite", "--rule", "ceil") == 1
+    assert contents(out) == before | {out / "notes.md": b"mine"}
 
 
 def test_the_source_is_never_the_destination(source, tmp_path, refused):
@@ -199,7 +330,7 @@ def test_bad_sources(source, out, refused):
     save_file(tensors, source / "model.safetensors")
     refused(source, out, words=f"model.safetensors: '{UP}.weight' (BF16 [160, 64]) holds NaN")
     os.truncate(source / "model.safetensors", 100_000)
-    refused(source, out, words="model.safetensors: it is truncated: 'model.layers.0.")
+    refused(source, out, words="model.safetensors: it is not a valid safetensors file")
 
 
 @pytest.mark.parametrize("replacing", [False, True])

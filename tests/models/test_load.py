@@ -1,6 +1,7 @@
 """`mxfp4.load` on each layout, against its producer's decoding where that can be had."""
 
 import os
+import pickle
 
 import pytest
 import torch
@@ -110,6 +111,32 @@ def test_gguf(tmp_path, kind, shape):
 def test_each_element_of_a_gguf_block_keeps_its_place(tmp_path):
     file = write_gguf(tmp_path / "model.gguf", {"w": (torch.eye(32), "MXFP4")})
     assert torch.equal(mxfp4.load(file)["w"].dequantize(torch.float32), torch.eye(32))
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int8", "int16", "int32", "int64"])
+def test_gguf_types_that_are_not_quantised(tmp_path, dtype):
+    values = torch.arange(-6, 6).view(3, 4).to(getattr(torch, dtype))
+    file = write_gguf(tmp_path / "m.gguf", {}, lambda w: w.add_tensor("t", values.numpy()))
+    torch.testing.assert_close(mxfp4.load(file)["t"], values, rtol=0, atol=0)
+
+
+def test_a_gguf_file_with_a_vocabulary_and_an_alignment_of_its_own(tmp_path):
+    def add_fields(writer):
+        writer.add_custom_alignment(4096)
+        writer.add_token_list([f"token {number}" for number in range(20_000)])
+        writer.add_token_types([1] * 20_000)
+
+    file = write_gguf(tmp_path / "m.gguf", {"w": (torch.eye(32), "MXFP4")}, add_fields)
+    assert torch.equal(mxfp4.load(file)["w"].dequantize(torch.float32), torch.eye(32))
+
+
+def test_a_gguf_checkpoint_outlives_its_file_and_can_be_pickled(tmp_path):
+    tensors = {"w": (torch.eye(32), "MXFP4"), "f": (torch.eye(32), "F32")}
+    loaded = mxfp4.load(file := write_gguf(tmp_path / "model.gguf", tensors))
+    file.unlink()
+    for each in loaded, pickle.loads(pickle.dumps(loaded)):
+        assert torch.equal(each["w"].dequantize(torch.float32), torch.eye(32))
+        assert torch.equal(each["f"], torch.eye(32))
 
 
 def test_a_split_gguf_opens_from_any_part(tmp_path):

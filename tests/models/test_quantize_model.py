@@ -1,4 +1,5 @@
 import gc
+import inspect
 import weakref
 
 import pytest
@@ -100,6 +101,27 @@ def test_bad_options_change_nothing(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         quantize_model(model, **options)
     assert type(model[0]) is nn.Linear
+
+
+def test_the_default_mode_comes_with_advice(caplog):
+    model = mlp()
+    report = quantize_model(model)
+    (record,) = caplog.records
+    assert (record.name, record.levelname) == ("mxfp4", "WARNING")
+    assert 'activations="unquantized"' in record.message
+    assert str(report) == f"Quantised 2 of 2 layers.\n{record.message}"
+    assert (type(model[0].activations), model[0].activations) == (str, "mxfp4")
+    assert "activations: Literal['mxfp4', 'unquantized'] = 'mxfp4'" in str(
+        inspect.signature(quantize_model)
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{"activations": "mxfp4"}, {"activations": "unquantized"}, {"skip": "*"}]
+)
+def test_a_choice_gets_no_advice(caplog, options):
+    assert "W4A4" not in str(quantize_model(mlp(), **options))
+    assert not caplog.records
 
 
 def test_a_lone_layer_is_pointed_to_from_float():

@@ -1,7 +1,9 @@
 """`from_pretrained`, and quantising a model as transformers loads it."""
 
 import copy
+import functools
 import json
+import pickle
 
 import pytest
 import torch
@@ -145,6 +147,48 @@ def test_save_pretrained_round_trips(tmp_path, options):
     assert_same_model(mxfp4.from_pretrained(tmp_path), model)
 
 
+def test_each_model_in_a_wrapper_saves_whole(tmp_path):
+    first, second, left = (
+        Auto.from_pretrained(CHECKPOINTS / "bf16", use_kernels=False) for _ in "123"
+    )
+    inner = torch.nn.Sequential(first)
+    wrapper = torch.nn.ModuleDict({"inner": inner, "second": second, "left": left})
+    mxfp4.nn.quantize_model(wrapper, skip=["lm_head", "left", "inner.*.mlp"])
+    mxfp4.nn.quantize_model(inner, activations="unquantized")
+    assert not hasattr(left.config, "quantization_config")
+    for name, model in ("first", first), ("second", second):
+        model.save_pretrained(tmp_path / name)
+        assert_same_model(mxfp4.from_pretrained(tmp_path / name), model)
+        assert_near(logits(Auto.from_pretrained(tmp_path / name)), logits(model))
+
+
+def test_an_empty_model_in_a_wrapper_keeps_its_ties():
+    config = transformers.LlamaConfig(**SIZES, tie_word_embeddings=True)
+    with torch.device("meta"):
+        model = Auto.from_config(config)
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # as before loading
+    report = mxfp4.nn.quantize_model(torch.nn.Sequential(model), skip=())
+    assert report.skipped == {"0.lm_head": "its weight is tied to 0.model.embed_tokens.weight"}
+
+
+def test_quantising_part_of_a_model_says_how_to_save_it(tmp_path):
+    model = Auto.from_pretrained(CHECKPOINTS / "bf16", use_kernels=False)
+    with pytest.warns(UserWarning, match=r"quantize_model\(whole_model, skip='\*'\)"):
+        mxfp4.nn.quantize_model(model.model.layers)
+    assert mxfp4.nn.quantize_model(model, skip="*").quantized == []
+    model.save_pretrained(tmp_path)
+    assert_same_model(mxfp4.from_pretrained(tmp_path), quantized())
+
+
+def test_the_default_mode_while_loading_comes_with_advice(caplog):
+    chosen = mxfp4.nn.TransformersConfig(activations="mxfp4")
+    assert not caplog.records
+    config = mxfp4.nn.TransformersConfig()
+    Auto.from_pretrained(CHECKPOINTS / "bf16", quantization_config=config)
+    assert caplog.text.count('activations="unquantized"') == 1
+    assert pickle.dumps(config) == pickle.dumps(chosen)
+
+
 def test_mixed_settings_round_trip(tmp_path):
     model = quantized(rotation="hadamard32", skip=["lm_head", "mlp"])
     mxfp4.nn.quantize_model(model, activations="unquantized", rule="rceil")
@@ -238,6 +282,14 @@ def test_a_whole_model_compiles():
         ("compressed-tensors", "config_groups.group_0.targets", ["re:("], "regular expression"),
         ("compressed-tensors", "kv_cache_scheme", {"num_bits": 8}, "kv_cache_scheme"),
         ("compressed-tensors", "mxfp4", {"version": 2}, "upgrade mxfp4"),
+        ("quark", "algo_config", [{"name": "novel"}], "transform 'novel'"),
+        ("quark", "global_quant_config.input_tensors.qscheme", "per_tensor", "qscheme"),
+        (
+            "compressed-tensors",
+            "config_groups.attention",
+            {"targets": ["LlamaAttention"], "input_activations": {"num_bits": 8}},
+            "'attention', which has no weights, with input_activations",
+        ),
     ],
 )
 def test_settings_that_cannot_be_run_are_refused_by_name(tmp_path, producer, path, value, words):
@@ -248,6 +300,35 @@ def test_settings_that_cannot_be_run_are_refused_by_name(tmp_path, producer, pat
             section = section[parent]
         section[key] = value
     with pytest.raises(ValueError, match=rf"config\.json: .*{words}"):
+        mxfp4.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("producer", "path"),
+    [
+        ("quark", ""),
+        ("quark", "export"),
+        ("quark", "global_quant_config"),
+        ("quark", "global_quant_config weight"),
+        ("quark", "global_quant_config input_tensors"),
+        ("compressed-tensors", ""),
+        ("compressed-tensors", "transform_config"),
+        ("compressed-tensors", "config_groups group_0"),
+        ("compressed-tensors", "config_groups group_0 weights"),
+        ("compressed-tensors", "config_groups group_0 input_activations"),
+    ],
+)
+def test_an_unknown_setting_is_refused_by_name_unless_it_is_off(tmp_path, producer, path):
+    folder = copy_of(producer, tmp_path)
+
+    def set_to(value):
+        with edited_quantization(folder) as config:
+            functools.reduce(dict.get, path.split(), config)["clip_ratio"] = value
+
+    set_to(None)
+    assert_same_model(mxfp4.from_pretrained(folder), quantized())
+    set_to(0.9)
+    with pytest.raises(ValueError, match=r"config\.json: .*'clip_ratio'"):
         mxfp4.from_pretrained(folder)
 
 

@@ -3,5 +3,6 @@
 files, shards, safetensors_file, gguf_file    find tensors, from headers alone
 pairing                                       joins codes and scales into MXFP4 weights
 quark, compressed_tensors                     read each layer's settings from config.json
+rotations                                     finds which weights are rotated
 checkpoint                                    the mapping that `mxfp4.load` returns
 """

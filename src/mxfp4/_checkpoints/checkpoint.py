@@ -1,31 +1,26 @@
 """The mapping that `mxfp4.load` returns."""
 
-import errno
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mxfp4._checkpoints import compressed_tensors, pairing, quark, safetensors_file, shards
+from mxfp4._checkpoints import pairing, rotations, safetensors_file, shards
 from mxfp4._checkpoints.files import (
     CONFIG,
     CheckpointError,
+    Entry,
     Stored,
     StoredWeight,
+    file_size,
     interpreting,
-    layer_of,
     read_json,
 )
-from mxfp4._checkpoints.schemes import unsupported
 from mxfp4._core import extras
-from mxfp4._core.rotation import HADAMARD
 from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._layers.state import is_hadamard
 
-Entry = Stored | StoredWeight
 _E = TypeVar("_E", bound=Entry)
 
 
@@ -73,33 +68,8 @@ def _by_name(entries: Iterable[_E]) -> dict[str, _E]:
     return named
 
 
-def _mark_rotations(entries: dict[str, Entry], config_file: Path) -> None:
-    """Marks each weight that the config, or a matrix stored beside it, says is rotated."""
-    weights = [entry for entry in entries.values() if isinstance(entry, StoredWeight)]
-    config = {}
-    if weights and config_file.is_file():
-        config = quantization_config(config_file, read_json(config_file))
-    with interpreting(config_file, "quantization_config"):
-        quark.check_transforms(config_file, config)
-        transforms = compressed_tensors.online_transforms(config_file, config)
-        counts = [compressed_tensors.rotations(transforms, layer_of(w.name)) for w in weights]
-
-    for weight, count in zip(weights, counts, strict=True):
-        if count > 1:
-            raise unsupported(config_file, f"{weight.name!r}, whose input has several transforms")
-        prefix, rotated = weight.name.removesuffix("weight"), bool(count)
-        if foreign := entries.get(f"{prefix}input_rotation"):
-            raise unsupported(foreign.file, f"Quark's transform {foreign.name!r}")
-        for transform in {HADAMARD, *transforms}:
-            if matrix := entries.pop(f"{prefix}{transform}_input.weight", None):
-                if not isinstance(matrix, Stored) or not is_hadamard(matrix.read()):
-                    raise unsupported(matrix.file, f"{matrix.name!r}: it is not Hadamard's matrix")
-                rotated = True
-        if rotated:
-            entries[weight.name] = replace(weight, rotation=HADAMARD)
-
-
-def _scan_safetensors(files: Mapping[Path, list[str]], folder: Path) -> dict[str, Entry]:
+def list_tensors(files: Mapping[Path, list[str]]) -> dict[str, Entry]:
+    """What these safetensors files hold, before any rotation is marked."""
     tensors: list[Stored] = []
     metadata: dict[str, str] = {}
     for file, promised in files.items():
@@ -108,19 +78,27 @@ def _scan_safetensors(files: Mapping[Path, list[str]], folder: Path) -> dict[str
             raise CheckpointError(file, f"the index puts {missing[0]!r} here, but it is missing")
         tensors += found
         metadata |= notes
-    entries: dict[str, Entry] = _by_name(pairing.pair(_by_name(tensors), metadata))
-    _mark_rotations(entries, folder / CONFIG)
+    return _by_name(pairing.pair(_by_name(tensors), metadata))
+
+
+def _scan_safetensors(path: Path) -> dict[str, Entry]:
+    is_folder = path.is_dir()
+    entries = list_tensors(shards.find(path) if is_folder else {path: []})
+    if any(isinstance(entry, StoredWeight) for entry in entries.values()):
+        file = (path if is_folder else path.parent) / CONFIG
+        # A broken link is an error: the config that it stood for may have declared a rotation.
+        config = quantization_config(file, read_json(file)) if os.path.lexists(file) else {}
+        transforms = rotations.declared(file, config)
+        rotations.take_matrices(entries, transforms)
+        rotations.mark_by_stored_names(file, entries, transforms, is_whole=is_folder)
     return entries
 
 
 def scan(path: Path) -> dict[str, Entry]:
     """Checks a checkpoint from its headers, and lists what it holds."""
     if path.is_dir():
-        return _scan_safetensors(shards.find(path), path)
-    if not path.exists():
-        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
-    if not path.is_file():
-        raise CheckpointError(path, "it is neither a file nor a folder")
+        return _scan_safetensors(path)
+    file_size(path)
     with path.open("rb") as stream:
         magic = stream.read(4)
     if magic == b"GGUF":
@@ -134,4 +112,4 @@ def scan(path: Path) -> dict[str, Entry]:
         raise shards.pickle_refusal(path)
     if path.suffix == ".json":
         raise CheckpointError(path, "it holds no tensors; name its folder")
-    return _scan_safetensors({path: []}, path.parent)
+    return _scan_safetensors(path)

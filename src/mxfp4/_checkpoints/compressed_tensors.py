@@ -3,18 +3,25 @@
 The format has no field for a scale rule, so we add one, which its own readers pass over:
 
     "mxfp4": {"version": 1, "rules": {"group_0": "rceil"}}
+
+`mxfp4 convert` also lists there, under "copied", the SHA-256 of each file that it copied.
 """
 
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mxfp4._checkpoints.files import CheckpointError
-from mxfp4._checkpoints.schemes import Scheme, refuse_fields, require_fields, unsupported
+from mxfp4._checkpoints.schemes import (
+    Scheme,
+    refuse_fields,
+    refuse_unknown,
+    require_fields,
+    unsupported,
+)
 from mxfp4._core.format import BLOCK, RULE_CARRIES
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._layers.linear import Linear
@@ -22,10 +29,9 @@ from mxfp4._layers.linear import Linear
 METHOD = "compressed-tensors"
 
 _FORMAT = "mxfp4-pack-quantized"
-_EXTENSION = "mxfp4"
+EXTENSION = "mxfp4"
 _EXTENSION_VERSION = 1
 _LAYER_CLASS = "Linear"
-_REGEX = "re:"
 _MXFP4 = {
     "num_bits": 4,
     "type": "float",
@@ -51,28 +57,40 @@ _TRANSFORMERS_STOP = {
     "config_groups": {"These weights are rotated: open them with mxfp4 from_pretrained": None}
 }
 
-
-def _closeness(layer: str, targets: str | Iterable[str] | None, is_linear: bool = True) -> int:
-    """3 if a target is the layer's name, 2 if it is a pattern for it, 1 if its class, else 0."""
-    best = 0
-    for target in [targets] if isinstance(targets, str) else targets or ():
-        if target == layer:
-            return 3
-        if target.startswith(_REGEX):
-            try:
-                best = 2 if re.match(target.removeprefix(_REGEX), layer) else best
-            except re.error as error:
-                raise ValueError(f"{target!r} is no regular expression: {error}") from None
-        elif target == _LAYER_CLASS and is_linear:
-            best = max(best, 1)
-    return best
+# The settings that we follow, and those that mean nothing once the weights are stored.
+_MODEL_KEYS = (
+    "quant_method", "config_groups", "sparsity_config", "transform_config", EXTENSION, "format",
+    "global_compression_ratio", "ignore", "provider", "quantization_status", "version",
+    # Options of transformers' loader, which its save_pretrained can record.
+    "dequantize", "run_compressed", "use_optimized_inference",
+)  # fmt: skip
+_ACTIVATIONS = ("input_activations", "output_activations")
+_GROUP_KEYS = ("targets", "weights", "input_activations", "format")
+_TENSOR_KEYS = (*_MXFP4, "dynamic", "actorder", "observer", "observer_kwargs", "zp_dtype")
+_TRANSFORM_KEYS = (*_HADAMARD, "apply", "precision")
+_USE_KEYS = ("targets", "ignore", "location", "inverse")  # the rotation is its own inverse
 
 
-def online_transforms(file: Path, config: Mapping[str, Any]) -> dict[str, list[Any]]:
+class Use(NamedTuple):
+    """The modules whose input a transform rotates."""
+
+    targets: list[str]
+    ignore: list[str]
+
+
+Transforms = Mapping[str, list[Use]]
+
+
+def _as_list(targets: str | list[str] | None) -> list[str]:
+    return [targets] if isinstance(targets, str) else list(targets or ())
+
+
+def online_transforms(file: Path, config: Mapping[str, Any]) -> Transforms:
     """By name, where each transform acts at run time. Refuses all but our rotation of inputs."""
     found = {}
-    transforms = (config.get("transform_config") or {}).get("config_groups") or {}
-    for name, transform in transforms.items():
+    section = config.get("transform_config") or {}
+    refuse_unknown(file, "transform_config", section, ("config_groups",))
+    for name, transform in (section.get("config_groups") or {}).items():
         what = f"the transform {name!r} ({transform.get('type')})"
         online = [use for use in transform["apply"] if use["location"] not in _FUSED_LOCATIONS]
         known = transform.get("type") in ("hadamard", "random-hadamard", "random-matrix")
@@ -80,41 +98,51 @@ def online_transforms(file: Path, config: Mapping[str, Any]) -> dict[str, list[A
             require_fields(file, what, transform, _HADAMARD)
         for use in online:
             require_fields(file, what, use, {"location": ("input",)})
+            refuse_unknown(file, what, use, _USE_KEYS)
         if online:
-            found[name] = online
+            refuse_unknown(file, what, transform, _TRANSFORM_KEYS)
+            found[name] = [Use(_as_list(u["targets"]), _as_list(u.get("ignore"))) for u in online]
     return found
 
 
-def rotations(transforms: Mapping[str, list[Any]], layer: str, is_linear: bool = True) -> int:
-    """How many times the module's input is rotated."""
-    return sum(
-        not _closeness(layer, use.get("ignore"), is_linear)
-        for uses in transforms.values()
-        for use in uses
-        if _closeness(layer, use["targets"], is_linear)
-    )
+def rotations(transforms: Transforms, is_among: Callable[[list[str]], bool]) -> int:
+    """How many times a module's input is rotated, given a test of whether targets name it."""
+    uses = (use for each in transforms.values() for use in each)
+    return sum(is_among(use.targets) and not is_among(use.ignore) for use in uses)
 
 
 def check_model(file: Path, config: Mapping[str, Any]) -> None:
     refuse_fields(file, "a model", config, ("kv_cache_scheme", "moe_sparsity_config"))
     sparsity = config.get("sparsity_config") or {}
     require_fields(file, "sparsity_config", sparsity, {"format": ("dense", None)})
-    if (version := config.get(_EXTENSION, {}).get("version", 1)) != _EXTENSION_VERSION:
+    if (version := config.get(EXTENSION, {}).get("version", 1)) != _EXTENSION_VERSION:
         raise CheckpointError(file, f"it was saved in format {version}; upgrade mxfp4")
+    refuse_unknown(file, EXTENSION, config.get(EXTENSION, {}), ("version", "rules", "copied"))
+    is_our_stop = config.get("quantization_config") == _TRANSFORMERS_STOP
+    refuse_unknown(file, "a model", config, _MODEL_KEYS + ("quantization_config",) * is_our_stop)
+    for name, group in config["config_groups"].items():
+        if not group.get("weights"):  # its layers are stored as floats, and would run as such
+            refuse_fields(file, f"the group {name!r}, which has no weights,", group, _ACTIVATIONS)
 
 
-def scheme(file: Path, config: Mapping[str, Any], layer: str) -> Scheme:
+def groups_by_target(config: Mapping[str, Any]) -> dict[str, str]:
+    """Where two groups list the same target, compressed-tensors takes the later."""
     groups = config["config_groups"]
-    closeness = {name: _closeness(layer, group["targets"]) for name, group in groups.items()}
-    if not any(closeness.values()):
-        raise CheckpointError(file, f"{layer!r} is stored in MXFP4, but no config group targets it")
-    name = max(closeness, key=closeness.__getitem__)
+    return {target: name for name, group in groups.items() for target in _as_list(group["targets"])}
+
+
+def scheme(file: Path, config: Mapping[str, Any], name: str, layer: str) -> Scheme:
+    """What the group of this name makes of the layer."""
+    groups = config["config_groups"]
     group, inputs = groups[name], groups[name].get("input_activations")
     refuse_fields(file, repr(layer), group, ("output_activations",))
+    refuse_unknown(file, repr(layer), group, _GROUP_KEYS)
     require_fields(file, f"the weight of {layer!r}", group["weights"], _ALLOWED)
+    refuse_unknown(file, f"the weight of {layer!r}", group["weights"], _TENSOR_KEYS)
     if inputs:
         require_fields(file, f"the input of {layer!r}", inputs, _ALLOWED | {"dynamic": (True,)})
-    rule = config.get(_EXTENSION, {}).get("rules", {}).get(name, "even")
+        refuse_unknown(file, f"the input of {layer!r}", inputs, _TENSOR_KEYS)
+    rule = config.get(EXTENSION, {}).get("rules", {}).get(name, "even")
     if rule not in RULE_CARRIES:
         raise unsupported(file, f"{layer!r} under the rule {rule!r}")
     return Scheme("mxfp4" if inputs else "unquantized", rule)
@@ -161,6 +189,6 @@ def describe(model: torch.nn.Module) -> dict[str, Any]:
         "kv_cache_scheme": None,
         "sparsity_config": {},
         "transform_config": _transform_config(targets(rotated), ignore) if rotated else {},
-        _EXTENSION: {"version": _EXTENSION_VERSION, "rules": rules},
+        EXTENSION: {"version": _EXTENSION_VERSION, "rules": rules},
     }
     return config | {"quantization_config": _TRANSFORMERS_STOP} if rotated else config

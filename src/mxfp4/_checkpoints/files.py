@@ -1,6 +1,9 @@
 """What all the readers share."""
 
 import json
+import os
+import re
+import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,10 +13,13 @@ from typing import Any
 from torch import Tensor
 
 from mxfp4._core.rotation import Rotation
+from mxfp4._core.text import one_line, printable
 
 CONFIG = "config.json"
-# For any header, config or index. It is also the safetensors library's own limit.
+# For a header or an index. It is also the safetensors library's own limit.
 LARGEST_HEADER_BYTES = 100_000_000
+# transformers copies a config several times over, value by value.
+LARGEST_CONFIG_BYTES = 32_000_000
 
 
 class CheckpointError(ValueError):
@@ -23,7 +29,8 @@ class CheckpointError(ValueError):
         super().__init__(file, problem)
 
     def __str__(self) -> str:
-        return "{}: {}".format(*self.args)
+        file, problem = self.args
+        return f"{printable(file)}: {one_line(problem)}"
 
 
 @dataclass(frozen=True)
@@ -55,6 +62,9 @@ class StoredWeight:
     rotation: Rotation | None = None
 
 
+Entry = Stored | StoredWeight
+
+
 def other_format(file: Path, tensor: object, name: str) -> CheckpointError:
     return CheckpointError(file, f"{tensor} is in another format than MXFP4: {name}")
 
@@ -63,10 +73,23 @@ def layer_of(tensor_name: str) -> str:
     return tensor_name.rpartition(".")[0]
 
 
-def read_json(file: Path) -> dict[str, Any]:
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With ~ expanded. If "~model" is nobody's home it stays, where pathlib would raise."""
+    return Path(os.path.expanduser(path))
+
+
+def file_size(file: Path) -> int:
+    """Raises for a broken link, and for a pipe or the like, which a read could wait on for ever."""
+    status = file.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise CheckpointError(file, "it is not an ordinary file")
+    return status.st_size
+
+
+def read_json(file: Path, limit: int = LARGEST_CONFIG_BYTES) -> dict[str, Any]:
     """A JSON object, in UTF-8, -16 or -32, with or without a byte-order mark."""
-    if (size := file.stat().st_size) > LARGEST_HEADER_BYTES:
-        raise CheckpointError(file, f"it has {size} bytes; the limit is {LARGEST_HEADER_BYTES}")
+    if (size := file_size(file)) > limit:
+        raise CheckpointError(file, f"it has {size} bytes; the limit is {limit}")
     try:
         document = json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:
@@ -85,5 +108,9 @@ def interpreting(file: Path, what: str) -> Iterator[None]:
         raise
     except KeyError as error:
         raise CheckpointError(file, f"{what} lacks {error}") from error
+    except re.error as error:
+        raise CheckpointError(
+            file, f"{error.pattern!r} in {what} is no regular expression: {error}"
+        ) from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise CheckpointError(file, f"{what} is malformed: {error}") from error

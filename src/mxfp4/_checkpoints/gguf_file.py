@@ -4,8 +4,11 @@
           high nibble  low nibble
 """
 
+import os
+import weakref
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy
@@ -14,45 +17,99 @@ from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
 from mxfp4._checkpoints import gguf_header, shards
-from mxfp4._checkpoints.files import CheckpointError, Stored, StoredWeight, other_format
+from mxfp4._checkpoints.files import CheckpointError, Stored, StoredWeight, file_size, other_format
 from mxfp4._core.format import BLOCK, BLOCK_BYTES
 
+# Any other type is read as bytes.
+_ELEMENT_TYPES = {
+    Type.F16: "<f2",
+    Type.F32: "<f4",
+    Type.F64: "<f8",
+    Type.I8: "i1",
+    Type.I16: "<i2",
+    Type.I32: "<i4",
+    Type.I64: "<i8",
+}
 
-def _shape(tensor: gguf.ReaderTensor) -> tuple[int, ...]:
+
+class _File:
+    """Stays open while any of its tensors is in use, even if it is deleted."""
+
+    def __init__(self, path: Path) -> None:
+        file_size(path)
+        self.path, self._stream = path, path.open("rb")
+        weakref.finalize(self, self._stream.close)
+        self.records = gguf_header.records(path, self._stream)
+
+    def read(self, record: gguf_header.Record) -> numpy.ndarray:
+        # A memory map would kill the process if the file were truncated.
+        data, done = numpy.empty(record.nbytes, numpy.uint8), 0
+        while done < record.nbytes:
+            count = os.preadv(self._stream.fileno(), [data[done:].data], record.offset + done)
+            if not count:
+                raise CheckpointError(
+                    self.path, f"{record.name!r} cannot be read: the file has been truncated"
+                )
+            done += count
+        return data
+
+
+class _Tensor:
+    """The fields of the library's ReaderTensor, with data that is read when it is asked for."""
+
+    def __init__(self, file: _File, record: gguf_header.Record) -> None:
+        self._file, self._record = file, record
+        self.name, self.tensor_type = record.name, record.kind
+        self.shape, self.n_bytes = numpy.array(record.sizes), record.nbytes
+
+    @property
+    def data(self) -> numpy.ndarray:
+        data, shape = self._file.read(self._record), _shape(self)
+        if element := _ELEMENT_TYPES.get(self.tensor_type):
+            return data.view(element).reshape(shape)
+        return data.reshape(gguf.quant_shape_to_byte_shape(shape, self.tensor_type))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An open file cannot be pickled, so its data is."""
+        sizes = self.shape, int(self.shape.prod()), self.n_bytes, self._record.offset
+        return gguf.ReaderTensor, (self.name, self.tensor_type, *sizes, self.data, None)
+
+
+def _shape(tensor: _Tensor) -> tuple[int, ...]:
     return tuple(reversed(tensor.shape.tolist()))  # GGUF lists the innermost size first
 
 
-def _blocks(tensor: gguf.ReaderTensor) -> numpy.ndarray:
+def _blocks(tensor: _Tensor) -> numpy.ndarray:
     *leading, k = _shape(tensor)
-    return numpy.asarray(tensor.data).reshape(*leading, k // BLOCK, 1 + BLOCK_BYTES)
+    return tensor.data.reshape(*leading, k // BLOCK, 1 + BLOCK_BYTES)
 
 
-def _read_scales(tensor: gguf.ReaderTensor) -> Tensor:
+def _read_scales(tensor: _Tensor) -> Tensor:
     return torch.from_numpy(_blocks(tensor)[..., 0].copy())
 
 
-def _read_codes(tensor: gguf.ReaderTensor) -> Tensor:
-    pairs = torch.from_numpy(_blocks(tensor)[..., 1:].copy())
+def _read_codes(tensor: _Tensor) -> Tensor:
+    pairs = torch.from_numpy(_blocks(tensor)[..., 1:])
     even, odd = pairs[..., 0::2], pairs[..., 1::2]
     first_half, second_half = even & 0x0F | odd << 4, even >> 4 | odd & 0xF0
     return torch.cat((first_half, second_half), -1).flatten(-2)
 
 
-def _is_quantized(tensor: gguf.ReaderTensor) -> bool:
+def _is_quantized(tensor: _Tensor) -> bool:
     return gguf.GGML_QUANT_SIZES[tensor.tensor_type][0] > 1
 
 
-def _read_other(file: Path, tensor: gguf.ReaderTensor) -> Tensor:
+def _read_other(file: Path, tensor: _Tensor) -> Tensor:
     if not _is_quantized(tensor):
-        values = torch.from_numpy(numpy.array(tensor.data))
+        values = torch.from_numpy(tensor.data.copy())
         return values.view(torch.bfloat16) if tensor.tensor_type == Type.BF16 else values
     try:
-        return torch.from_numpy(gguf.dequantize(numpy.asarray(tensor.data), tensor.tensor_type))
+        return torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
     except NotImplementedError:
         raise other_format(file, repr(tensor.name), tensor.tensor_type.name) from None
 
 
-def _entry(file: Path, tensor: gguf.ReaderTensor) -> Stored | StoredWeight:
+def _entry(file: Path, tensor: _Tensor) -> Stored | StoredWeight:
     name, shape, nbytes = tensor.name, _shape(tensor), tensor.n_bytes
     if tensor.tensor_type == Type.MXFP4:
         readers = partial(_read_codes, tensor), partial(_read_scales, tensor)
@@ -61,17 +118,10 @@ def _entry(file: Path, tensor: gguf.ReaderTensor) -> Stored | StoredWeight:
     return Stored(file, name, tensor.tensor_type.name, shape, nbytes, read)
 
 
-def _open(file: Path) -> gguf.GGUFReader:
-    gguf_header.check(file)
-    try:
-        return gguf.GGUFReader(file)
-    except (ValueError, KeyError, IndexError, OverflowError) as error:
-        raise CheckpointError(file, f"it is not a valid GGUF file: {error}") from None
-
-
 def scan(file: Path) -> list[Stored | StoredWeight]:
     """The tensors of the file, and of the others in its series if it was split."""
-    tensors = [(part, tensor) for part in shards.series(file) for tensor in _open(part).tensors]
+    parts = map(_File, shards.series(file))
+    tensors = [(part.path, _Tensor(part, record)) for part in parts for record in part.records]
     # llama.cpp mixes its own types with MXFP4, and there they are decoded. Alone, they mean that
     # this is not the file that the user thinks it is.
     has_mxfp4 = any(tensor.tensor_type == Type.MXFP4 for _, tensor in tensors)

@@ -1,6 +1,7 @@
-"""Checks that every size in a GGUF header is possible, before the gguf library trusts it.
+"""Finds the tensors of a GGUF file, and checks that every size in its header is possible.
 
-Given an array that claims 2^60 values, the library would loop until memory ran out.
+The gguf library's reader makes an array of each token in the vocabulary, which takes many seconds.
+Given an array that claims 2^60 values, it loops until memory runs out.
 
     | "GGUF" | version: u32 | tensors: u64 | fields: u64 | fields | tensor records | pad | data |
 
@@ -11,7 +12,7 @@ Given an array that claims 2^60 values, the library would loop until memory ran 
 
 import math
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy
 from gguf import (
@@ -30,9 +31,18 @@ from mxfp4._core.integers import round_up
 MOST_HEADER_VALUES = 4_000_000
 _VERSIONS = (2, 3)
 _LARGEST_RANK = 4
+_LARGEST_SIZE = 2**48  # of a tensor without elements, which the file's length does not limit
 _SCALAR_BYTES = {
     int(kind): numpy.dtype(dtype).itemsize for kind, dtype in GGUFReader.gguf_scalar_to_np.items()
 }
+
+
+class Record(NamedTuple):
+    name: str
+    kind: GGMLQuantizationType
+    sizes: tuple[int, ...]  # innermost first
+    offset: int
+    nbytes: int
 
 
 class _Cursor:
@@ -66,9 +76,12 @@ class _Cursor:
         return self.take(self.integer(8))
 
     def name(self) -> str:
-        name = self.string().decode(errors="replace")
-        self.place = repr(name[:200])
-        return name
+        name = self.string()
+        try:
+            self.place = repr(name.decode()[:200])
+        except UnicodeDecodeError:
+            raise self.fault("is followed by a name that is not UTF-8") from None
+        return name.decode()
 
     def value(self) -> bytes:
         """Passes a field's type and value, and returns the bytes of one that is numeric."""
@@ -83,36 +96,42 @@ class _Cursor:
             raise self.fault(f"has values of type {kind}, which is unknown or nested")
         return self.take(count * _SCALAR_BYTES[kind])
 
-    def tensor_end(self) -> tuple[int, str]:
-        """Passes a tensor's record, and returns where in the data it ends, with its name."""
+    def record(self) -> Record:
         name = self.name()
         if not 1 <= (rank := self.integer(4)) <= _LARGEST_RANK:
             raise self.fault(f"claims {rank} dimensions; the limit is {_LARGEST_RANK}")
-        sizes = [self.integer(8) for _ in range(rank)]
-        kind, offset = self.integer(4), self.integer(8)
-        if kind not in GGML_QUANT_SIZES:
-            raise self.fault(f"has the unknown type {kind}; upgrade gguf")
-        block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType(kind)]
+        sizes = tuple(self.integer(8) for _ in range(rank))
+        if 0 in sizes and math.prod(filter(None, sizes)) > _LARGEST_SIZE:
+            raise self.fault(f"claims the sizes {list(sizes)}")
+        number, offset = self.integer(4), self.integer(8)
+        if number not in GGML_QUANT_SIZES:
+            raise self.fault(f"has the unknown type {number}; upgrade gguf")
+        kind = GGMLQuantizationType(number)
+        block, block_bytes = GGML_QUANT_SIZES[kind]
         if sizes[0] % block:
             raise self.fault(f"has rows of {sizes[0]} elements, but blocks of {block}")
-        return offset + math.prod(sizes) // block * block_bytes, name
+        return Record(name, kind, sizes, offset, math.prod(sizes) // block * block_bytes)
 
 
-def check(file: Path) -> None:
-    with file.open("rb") as stream:
-        cursor = _Cursor(file, stream)
-        cursor.take(len(b"GGUF"))
-        if (version := cursor.integer(4)) not in _VERSIONS:
-            raise cursor.fault(f"has version {version}; only little-endian 2 and 3 can be read")
-        tensors, fields, alignment = cursor.count(), cursor.count(), GGUF_DEFAULT_ALIGNMENT
-        for _ in range(fields):
-            key, value = cursor.name(), cursor.value()
-            if key == Keys.General.ALIGNMENT:
-                alignment = int.from_bytes(value[:4], "little") or 1
-        ends = [cursor.tensor_end() for _ in range(tensors)]
-    available = cursor.size - round_up(cursor.position, alignment)
-    for end, name in sorted(ends):
-        if end > available:
+def records(file: Path, stream: BinaryIO) -> list[Record]:
+    """The file's tensors, with offsets that count from its start."""
+    cursor = _Cursor(file, stream)
+    if cursor.take(4) != b"GGUF":
+        raise CheckpointError(file, "it does not start as a GGUF file does")
+    if (version := cursor.integer(4)) not in _VERSIONS:
+        raise cursor.fault(f"has version {version}; only little-endian 2 and 3 can be read")
+    tensors, fields, alignment = cursor.count(), cursor.count(), GGUF_DEFAULT_ALIGNMENT
+    for _ in range(fields):
+        key, value = cursor.name(), cursor.value()
+        if key == Keys.General.ALIGNMENT:
+            alignment = int.from_bytes(value, "little")
+            if len(value) != 4 or alignment.bit_count() != 1:
+                raise cursor.fault("must be a power of two, in 32 bits")
+    found = [cursor.record() for _ in range(tensors)]
+    start = round_up(cursor.position, alignment)
+    for end, name in sorted((start + each.offset + each.nbytes, each.name) for each in found):
+        if end > cursor.size:
             raise CheckpointError(
-                file, f"it is truncated: {name!r} ends {end - available} bytes beyond the file"
+                file, f"it is truncated: {name!r} ends {end - cursor.size} bytes beyond the file"
             )
+    return [each._replace(offset=start + each.offset) for each in found]

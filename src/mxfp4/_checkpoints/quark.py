@@ -1,11 +1,17 @@
 """The `quantization_config` of AMD Quark."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from mxfp4._checkpoints.schemes import Scheme, refuse_fields, require_fields, unsupported
+from mxfp4._checkpoints.schemes import (
+    Scheme,
+    refuse_fields,
+    refuse_unknown,
+    require_fields,
+    unsupported,
+)
 from mxfp4._core.format import BLOCK, Rule
 
 METHOD = "quark"
@@ -15,45 +21,70 @@ _MXFP4: dict[str, tuple[object, ...]] = {
     "group_size": (BLOCK,),
     "scale_format": ("e8m0",),
     "ch_axis": (-1, 1),
+    "qscheme": ("per_group", None),
     "round_method": ("half_even", None),
 }
 # Quark's "ceil" rounds the exponent of the largest magnitude up, as ours does.
 _RULES: dict[str | None, Rule] = {None: "even", "even": "even", "floor": "floor", "ceil": "ceil"}
+# These only change the weights that are stored. A rotation does unless it asks for more.
+_OFFLINE_ALGORITHMS = (
+    "autoround", "autosmoothquant", "awq", "gptaq", "gptq", "qronos", "rotation", "smooth",
+)  # fmt: skip
+
+# The settings that we follow, and those that mean nothing once the weights are stored.
+_MODEL_KEYS = (
+    "quant_method", "global_quant_config", "layer_quant_config", "layer_type_quant_config",
+    "algo_config", "exclude", "export", "kv_cache_post_rope", "pack_method", "quant_mode",
+    "version",
+)  # fmt: skip
+_EXPORT_KEYS = (
+    "kv_cache_group", "min_kv_scale", "pack_method", "weight_format", "weight_merge_groups",
+)  # fmt: skip
+_LAYER_KEYS = ("weight", "input_tensors", "target_device")
+_TENSOR_KEYS = (
+    *_MXFP4, "is_dynamic", "scale_calculation_mode", "enable_buffer_reuse", "max_input_numel",
+    "mx_element_dtype", "observer_cls", "scale_type", "symmetric", "zero_point_type",
+)  # fmt: skip
 
 
 def check_transforms(file: Path, config: Mapping[str, Any]) -> None:
     """Refuses algorithms that leave work for run time. The others only changed the weights."""
     for algorithm in config.get("algo_config") or ():
         online = any(algorithm.get(key) for key in ("online_r1_rotation", "r3", "r4"))
-        if online or algorithm.get("name") in ("quarot", "svdquant"):
+        if online or algorithm.get("name") not in _OFFLINE_ALGORITHMS:
             raise unsupported(file, f"Quark's transform {algorithm.get('name')!r}")
 
 
 def check_model(file: Path, config: Mapping[str, Any]) -> None:
     refuse_fields(file, "a model", config, ("kv_cache_quant_config", "softmax_quant_spec"))
+    refuse_unknown(file, "a model", config, _MODEL_KEYS)
+    refuse_unknown(file, "an export", config.get("export") or {}, _EXPORT_KEYS)
 
 
-def _layer_config(config: Mapping[str, Any], layer: str) -> Any:
+def _layer_config(config: Mapping[str, Any], names: Sequence[str]) -> Any:
     by_name = config.get("layer_quant_config") or {}
-    pattern = (
-        layer if layer in by_name else next((p for p in by_name if fnmatchcase(layer, p)), None)
-    )
+    patterns = (p for p in by_name if any(fnmatchcase(name, p) for name in names))
+    pattern = next((name for name in names if name in by_name), None) or next(patterns, None)
     if pattern is not None:
         return by_name[pattern]
     by_type = config.get("layer_type_quant_config") or {}
     return by_type.get("Linear") or config["global_quant_config"]
 
 
-def scheme(file: Path, config: Mapping[str, Any], layer: str) -> Scheme:
-    settings = _layer_config(config, layer)
+def scheme(file: Path, config: Mapping[str, Any], names: Sequence[str]) -> Scheme:
+    """`names` are the layer's, in the file and in the model."""
+    layer, settings = names[0], _layer_config(config, names)
     refuse_fields(file, repr(layer), settings, ("output_tensors", "bias"))
+    refuse_unknown(file, repr(layer), settings, _LAYER_KEYS)
     weight, inputs = settings["weight"], settings.get("input_tensors")
     if isinstance(weight, list) or isinstance(inputs, list):
         raise unsupported(file, f"{layer!r}, which is quantised in several stages")
     require_fields(file, f"the weight of {layer!r}", weight, _MXFP4)
+    refuse_unknown(file, f"the weight of {layer!r}", weight, _TENSOR_KEYS)
     if inputs:
         allowed = _MXFP4 | {"ch_axis": (-1,), "is_dynamic": (True,)}
         require_fields(file, f"the input of {layer!r}", inputs, allowed)
+        refuse_unknown(file, f"the input of {layer!r}", inputs, _TENSOR_KEYS)
     mode = (inputs or weight).get("scale_calculation_mode")
     if mode not in _RULES:
         raise unsupported(file, f"{layer!r} with scale_calculation_mode = {mode!r}")

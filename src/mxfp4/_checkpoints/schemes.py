@@ -1,6 +1,6 @@
 """What a config says of one layer, whoever wrote it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +26,13 @@ def require_fields(
             raise unsupported(
                 file, f"{what} with {key} = {spec.get(key)!r}; it needs {values[0]!r}"
             )
+
+
+def refuse_unknown(file: Path, what: str, spec: Mapping[str, Any], known: Collection[str]) -> None:
+    """Any setting could change the numbers, unless it is null, false or empty."""
+    for key, value in spec.items():
+        if value and key not in known:
+            raise unsupported(file, f"{what} with {key!r}, a setting that it does not know")
 
 
 def refuse_fields(file: Path, what: str, spec: Mapping[str, Any], keys: tuple[str, ...]) -> None:

@@ -1,9 +1,10 @@
 """Finds the files of a checkpoint."""
 
+import os
 import re
 from pathlib import Path
 
-from mxfp4._checkpoints.files import CheckpointError, read_json
+from mxfp4._checkpoints.files import LARGEST_HEADER_BYTES, CheckpointError, read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -22,14 +23,14 @@ def series(file: Path) -> list[Path]:
         sibling = file.with_name(
             f"{match['stem']}-{number:05}-of-{match['count']}{match['suffix']}"
         )
-        if not sibling.is_file():
+        if not os.path.lexists(sibling):
             raise CheckpointError(sibling, f"this shard is missing, and {file.name} needs it")
         files.append(sibling)
     return files
 
 
 def _indexed(index: Path) -> dict[Path, list[str]]:
-    weight_map = read_json(index).get("weight_map")
+    weight_map = read_json(index, LARGEST_HEADER_BYTES).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise CheckpointError(index, "it has no 'weight_map' from tensors to files")
     shards: dict[Path, list[str]] = {}
@@ -43,7 +44,7 @@ def _indexed(index: Path) -> dict[Path, list[str]]:
             )
         shards.setdefault(index.parent / name, []).append(tensor)
     for file, tensors in shards.items():
-        if not file.is_file():
+        if not os.path.lexists(file):
             raise CheckpointError(file, f"this shard is missing, and it should hold {tensors[0]!r}")
     return dict(sorted(shards.items()))
 
@@ -52,7 +53,7 @@ def find(folder: Path) -> dict[Path, list[str]]:
     """The folder's safetensors files, each with the tensors that an index promises of it."""
     if (folder / SINGLE_FILE).is_file():  # transformers, too, prefers it to an index
         return {folder / SINGLE_FILE: []}
-    if (folder / INDEX).is_file():
+    if os.path.lexists(folder / INDEX):
         return _indexed(folder / INDEX)
     files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
     if found := [file for file in files if file.suffix == ".safetensors"]:

@@ -10,7 +10,7 @@ parent/
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -54,23 +54,21 @@ def _locked(work: Path, destination: Path) -> Iterator[None]:
 
 
 @contextmanager
-def staged(destination: Path, overwrite: bool) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `destination` if the block ends without an error."""
+def staged(destination: Path, check_replaceable: Callable[[], None]) -> Iterator[Path]:
+    """Yields an empty folder, which becomes `destination` if the block ends without an error.
+
+    The check runs first, and again at the end, since files may have appeared in the meantime.
+    """
     work = destination.with_name(f".{destination.name}.partial")
     with _locked(work, destination):
         _roll_back(work, destination)  # after a process that was killed
-
-        def check_vacancy() -> None:
-            if not overwrite and destination.exists() and any(destination.iterdir()):
-                raise FileExistsError(f"{destination} is not empty; pass --overwrite to replace it")
-
         try:
-            check_vacancy()
+            check_replaceable()
             (work / "new").mkdir()
             yield work / "new"
-            for path in (*(work / "new").iterdir(), work / "new"):
+            for path in (*(work / "new").rglob("*"), work / "new"):
                 _flush(path)
-            check_vacancy()
+            check_replaceable()
             if destination.exists():
                 destination.rename(work / "old")
             (work / "new").rename(destination)

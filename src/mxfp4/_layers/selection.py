@@ -20,12 +20,13 @@ class Report:
 
     quantized: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    _advice: str = field(default="", repr=False, compare=False)
 
     def __str__(self) -> str:
         total = len(self.quantized) + len(self.skipped)
         lines = [f"Quantised {len(self.quantized)} of {total} layers."]
         lines += (f"  left {name}: {reason}" for name, reason in self.skipped.items())
-        return "\n".join(lines)
+        return "\n".join([*lines, self._advice] if self._advice else lines)
 
 
 def as_patterns(skip: str | Iterable[str]) -> list[str]:
@@ -75,7 +76,11 @@ def _ties(model: torch.nn.Module) -> dict[str, str]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
     # transformers declares its ties at once, but makes them only after loading.
-    declared = getattr(model, "all_tied_weights_keys", {}).items() if _is_empty(model) else ()
+    declared = [
+        [f"{prefix}.{name}".lstrip(".") for name in pair]
+        for prefix, module in (model.named_modules() if _is_empty(model) else ())
+        for pair in vars(module).get("all_tied_weights_keys", {}).items()
+    ]
     return {
         name: next(other for other in group if other != name)
         for group in (*names.values(), *declared)

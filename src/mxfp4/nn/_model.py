@@ -1,12 +1,14 @@
 """Quantises a whole model in place."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._integrations.quantized_models import finish
+from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
 from mxfp4._layers.linear import Linear, check_options
 from mxfp4._layers.selection import DEFAULT_SKIP, Report, select
 
@@ -14,7 +16,7 @@ from mxfp4._layers.selection import DEFAULT_SKIP, Report, select
 def quantize_model(
     model: torch.nn.Module,
     *,
-    activations: Activations = "mxfp4",
+    activations: Activations = DEFAULT_ACTIVATIONS,
     rule: Rule = "even",
     rotation: Rotation | None = None,
     skip: str | Iterable[str] = DEFAULT_SKIP,
@@ -26,6 +28,7 @@ def quantize_model(
     Args:
         model: any module, on any device, "meta" included.
         activations: "mxfp4" quantises each layer's input (W4A4), and "unquantized" does not.
+            If it is left out, the report and a log line say what W4A4 costs.
         rule: the scale rule for weights and activations.
         rotation: "hadamard32" rotates weights and activations before they are quantised.
         skip: shell patterns for the modules to leave, such as "down_proj" or "layers.[01]".
@@ -36,12 +39,12 @@ def quantize_model(
             "for one layer, use mxfp4.nn.Linear.from_float"
         )
     check_options(activations, rule, rotation)
-    report = select(model, skip)
+    report, mode = select(model, skip), plain(activations)
     for name in report.quantized:
         original = model.get_submodule(name)
         assert isinstance(original, torch.nn.Linear)
-        layer = Linear.from_float(original, activations=activations, rule=rule, rotation=rotation)
+        layer = Linear.from_float(original, activations=mode, rule=rule, rotation=rotation)
         model.set_submodule(name, layer)
-    if report.quantized:
+    if any(isinstance(module, Linear) for module in model.modules()):
         finish(model)
-    return report
+    return replace(report, _advice=advise(activations)) if report.quantized else report

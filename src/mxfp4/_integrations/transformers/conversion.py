@@ -1,11 +1,13 @@
 """Writes a model as a compressed-tensors checkpoint, holding one shard at a time."""
 
+import codecs
 import json
 import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mxfp4._checkpoints import shards
-from mxfp4._checkpoints.compressed_tensors import describe
-from mxfp4._checkpoints.files import CONFIG, CheckpointError, Stored, layer_of
+from mxfp4._checkpoints.compressed_tensors import EXTENSION, describe
+from mxfp4._checkpoints.files import CONFIG, CheckpointError, Stored, layer_of, user_path
 from mxfp4._checkpoints.staging import staged
 from mxfp4._core.format import NAN_SCALE, Activations, Rule
 from mxfp4._core.rotation import Rotation
-from mxfp4._integrations.transformers.hub import is_companion
+from mxfp4._integrations.transformers.companions import companions, files_in, is_hidden, is_index
+from mxfp4._integrations.transformers.destination import check_contents, check_place, digest
 from mxfp4._integrations.transformers.source import Source
 from mxfp4._layers import state
 from mxfp4._layers.linear import Linear
@@ -36,35 +39,6 @@ class Options:
     rotation: Rotation | None
     skip: list[str]
     overwrite: bool
-
-
-def _first_stranger(folder: Path) -> Path | None:
-    """Something in the folder that no conversion would have put there."""
-    is_model = (folder / CONFIG).is_file() and any(folder.glob("*.safetensors"))
-    for path in sorted(folder.iterdir()):
-        fits = path.suffix == ".safetensors" or is_companion(path.name)
-        if not (is_model and fits and path.is_file()):
-            return path
-    return None
-
-
-def _check_destination(source: Source, destination: Path, overwrite: bool) -> None:
-    folder = source.folder.resolve()
-    # A source's files may be links, as they are in the Hugging Face cache.
-    originals = [folder, *(file.resolve() for file in folder.iterdir())]
-    if destination.is_relative_to(folder) or any(p.is_relative_to(destination) for p in originals):
-        raise OSError(f"{destination} overlaps the source, {folder}; name a folder apart from it")
-    if not destination.exists():
-        return
-    if not destination.is_dir():
-        raise NotADirectoryError(f"{destination} is a file; name a folder")
-    if os.path.ismount(destination) or Path.cwd().is_relative_to(destination):
-        raise OSError(f"{destination} is in use and cannot be replaced; name a new folder in it")
-    if overwrite and (stranger := _first_stranger(destination)):
-        raise FileExistsError(
-            f"{destination} holds something other than a model's files, {stranger.name}, so "
-            "--overwrite will not delete it; remove it yourself, or name another folder"
-        )
 
 
 def _float_tensors(source: Source) -> list[Stored]:
@@ -91,11 +65,14 @@ def _choose(source: Source, skip: list[str]) -> tuple[Report, set[str]]:
         else:
             chosen.add(entry.name)
     if not chosen:
-        raise CheckpointError(source.folder, f"it has no layer that can be quantised. {report}")
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in report.skipped.items())
+        raise CheckpointError(source.folder, f"it has no layer that can be quantised. {reasons}")
     return report, chosen
 
 
-def _config(source: Source, report: Report, options: Options) -> dict[str, Any]:
+def _config(
+    source: Source, report: Report, options: Options, copied: dict[str, str]
+) -> dict[str, Any]:
     model = source.skeleton
     for name in report.quantized:
         n, k = model.get_submodule(name).weight.shape
@@ -108,7 +85,9 @@ def _config(source: Source, report: Report, options: Options) -> dict[str, Any]:
             rotation=options.rotation,
         )
         model.set_submodule(name, layer)
-    return source.settings | {"quantization_config": describe(model)}
+    quantization = describe(model)
+    quantization[EXTENSION]["copied"] = copied  # so that --overwrite can tell them from a user's
+    return source.settings | {"quantization_config": quantization}
 
 
 def _quantized(entry: Stored, options: Options) -> dict[str, Tensor]:
@@ -135,50 +114,67 @@ def _write_json(file: Path, document: object) -> None:
     file.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
 
 
-def _copy_companions(source: Path, folder: Path) -> None:
-    for file in source.iterdir():
-        rewritten = file.name == CONFIG or ".index." in file.name
-        if rewritten or not is_companion(file.name) or not file.is_file():
-            continue
-        contents = file.read_bytes()
-        if file.suffix == ".json":  # transformers reads only UTF-8 without a byte-order mark
-            encoding = json.detect_encoding(contents)
-            if encoding != "utf-8":
-                contents = contents.decode(encoding, "replace").encode()
-        (folder / file.name).write_bytes(contents)
+def _copy(original: Path, copy: Path) -> str:
+    """Returns the copy's digest."""
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if original.suffix == ".json":  # transformers cannot read one with a byte-order mark
+        copy.write_bytes(original.read_bytes().removeprefix(codecs.BOM_UTF8))
+    else:
+        shutil.copyfile(original, copy)
+    return digest(copy)
+
+
+def _other_files(source: Source) -> tuple[list[str], list[str]]:
+    """Those to copy, and those that are left behind."""
+    rewritten = {CONFIG, *(file.name for file in shards.find(source.folder))}
+    names = [name for name in files_in(source.folder) if name not in rewritten]
+    files = {name: source.folder / name for name in names}
+    wanted = set(companions({name: f.stat().st_size for name, f in files.items() if f.is_file()}))
+    left = [name for name in names if not (name in wanted or is_hidden(name) or is_index(name))]
+    return sorted(wanted), left
+
+
+def _shard_names(count: int) -> list[str]:
+    if count == 1:
+        return [shards.SINGLE_FILE]
+    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
 
 
 def convert(
     source: Source, destination: Path, options: Options, advance: Callable[[Stored], None]
-) -> Report:
-    """Calls `advance` with each source tensor when it is done."""
-    destination = destination.expanduser().resolve()
-    _check_destination(source, destination, options.overwrite)
+) -> tuple[Report, list[str]]:
+    """Returns the report, and the source's files that were left behind.
+
+    Calls `advance` with each source tensor when it is done.
+    """
+    destination = Path(os.path.realpath(user_path(destination)))
+    check_place(source.folder, destination)
     by_file = defaultdict(list)
     for entry in _float_tensors(source):
         by_file[entry.file].append(entry)
     report, chosen = _choose(source, options.skip)
+    names, (copies, left) = _shard_names(len(by_file)), _other_files(source)
+    written = {CONFIG, *names, *copies, *([shards.INDEX] if len(names) > 1 else [])}
 
     def converted(entry: Stored) -> dict[str, Tensor]:
         tensors = _quantized(entry, options) if entry.name in chosen else {entry.name: entry.read()}
         advance(entry)
         return tensors
 
-    with staged(destination, options.overwrite) as folder:
+    check = partial(check_contents, destination, written, options.overwrite)
+    with staged(destination, check) as folder:
         weight_map: dict[str, str] = {}
-        count, total_size = len(by_file), 0
-        for number, entries in enumerate(by_file.values(), 1):
-            name = f"model-{number:05}-of-{count:05}.safetensors"
-            name = name if count > 1 else shards.SINGLE_FILE
+        total_size = 0
+        for name, entries in zip(names, by_file.values(), strict=True):
             sizes = _write_shard(folder / name, entries, converted)
             weight_map |= dict.fromkeys(sizes, name)
             total_size += sum(sizes.values())
-        if count > 1:
+        if shards.INDEX in written:
             index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
             _write_json(folder / shards.INDEX, index)
-        _copy_companions(source.folder, folder)
+        copied = {name: _copy(source.folder / name, folder / name) for name in copies}
         # Last, so that not even the staging folder passes for a model before it is one.
-        _write_json(folder / CONFIG, _config(source, report, options))
+        _write_json(folder / CONFIG, _config(source, report, options, copied))
         for shard in folder.glob("*.safetensors"):  # the library makes them private
             shutil.copymode(folder / CONFIG, shard)
-    return report
+    return report, left

@@ -2,27 +2,21 @@
 
 import errno
 import os
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from mxfp4._checkpoints.files import CONFIG, CheckpointError
-
-_COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.md", "LICENSE*", "NOTICE*")
-
-
-def is_companion(name: str) -> bool:
-    """Whether it is one of a model's small files: configs, tokeniser, template, card or licence."""
-    return not name.startswith(".") and any(fnmatchcase(name, each) for each in _COMPANIONS)
+from mxfp4._checkpoints.files import CONFIG, CheckpointError, user_path
+from mxfp4._checkpoints.shards import INDEX
+from mxfp4._integrations.transformers.companions import companions
 
 
-def _is_wanted(name: str) -> bool:
+def _is_weights(name: str) -> bool:
     if "/" in name or name.startswith("consolidated"):  # other copies of the same weights
         return False
-    return name.endswith(".safetensors") or is_companion(name)
+    return name.endswith(".safetensors") or name == INDEX
 
 
 def _download(name: str, revision: str | None) -> Path:
@@ -33,23 +27,24 @@ def _download(name: str, revision: str | None) -> Path:
     # The cache names a folder after its commit, so the other files come from the same one.
     folder = fetch(CONFIG, revision).parent
     try:
-        files = huggingface_hub.model_info(name, revision=folder.name).siblings or []
+        info = huggingface_hub.model_info(name, revision=folder.name, files_metadata=True)
     except Exception:
         if not any(folder.glob("*.safetensors")):
             raise
         return folder  # offline. The checks that follow say if the cache lacks anything
-    for file in files:
-        if _is_wanted(file.rfilename):
-            fetch(file.rfilename, folder.name)
+    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+    for file in *filter(_is_weights, sizes), *companions(sizes):
+        fetch(file, folder.name)
     return folder
 
 
 def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The folder of this name, or else a download of the Hub's model."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_dir():
         return path
-    if path.exists():
+    if os.path.lexists(path):
+        path.stat()  # raises for a broken link, with the cause
         raise CheckpointError(path, f"it is a file; name a model's folder, with its {CONFIG}")
     absent = FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
     if not isinstance(name, str):

@@ -1,12 +1,15 @@
 """Builds a transformers model from an MXFP4 checkpoint."""
 
+import os
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from mxfp4._checkpoints import compressed_tensors, quark
+from mxfp4._checkpoints import compressed_tensors, quark, rotations
 from mxfp4._checkpoints.checkpoint import read_weight
+from mxfp4._checkpoints.compressed_tensors import Transforms
 from mxfp4._checkpoints.files import (
     CheckpointError,
     Stored,
@@ -17,6 +20,8 @@ from mxfp4._checkpoints.files import (
 )
 from mxfp4._checkpoints.schemes import Scheme, unsupported
 from mxfp4._integrations.quantized_models import finish
+from mxfp4._integrations.transformers import targets
+from mxfp4._integrations.transformers.config import read_config
 from mxfp4._integrations.transformers.source import Source
 from mxfp4._layers.linear import Linear
 from mxfp4._layers.selection import why_irreplaceable
@@ -45,7 +50,7 @@ def _weights(source: Source) -> list[StoredWeight]:
     return weights
 
 
-def _schemes(source: Source, weights: list[StoredWeight]) -> list[Scheme]:
+def _check_settings(source: Source) -> None:
     file, config = source.config_file, source.quantization
     with interpreting(file, "quantization_config"):
         if not (reader := _READERS.get(config.get("quant_method", ""))):
@@ -55,7 +60,14 @@ def _schemes(source: Source, weights: list[StoredWeight]) -> list[Scheme]:
                 f"{' and '.join(map(repr, _READERS))}, and mxfp4.load reads the tensors of others",
             )
         reader.check_model(file, config)
-        return [reader.scheme(file, config, layer_of(weight.name)) for weight in weights]
+
+
+def _scheme(source: Source, layer: str) -> Scheme:
+    file, config, names = source.config_file, source.quantization, source.names_of(layer)
+    with interpreting(file, "quantization_config"):
+        if config["quant_method"] == quark.METHOD:
+            return quark.scheme(file, config, names)
+        return targets.scheme(file, config, names, source.skeleton.get_submodule(layer))
 
 
 def _layer(source: Source, weight: StoredWeight) -> str:
@@ -70,9 +82,22 @@ def _layer(source: Source, weight: StoredWeight) -> str:
     return layer_of(name)
 
 
-def _check_other_tensors(source: Source, rotated: set[str]) -> None:
+def _mark_rotations(
+    source: Source, transforms: Transforms, weights: dict[str, StoredWeight]
+) -> None:
+    # This goes by the model's modules, since one that is tied has no tensor of its own.
+    for name, module in source.skeleton.named_modules():
+        with interpreting(source.config_file, "quantization_config"):
+            is_among = partial(targets.is_among, source.names_of(name), module)
+            count = compressed_tensors.rotations(transforms, is_among)
+        if name in weights:
+            weights[name] = rotations.marked(source.config_file, weights[name], count)
+        elif count:
+            raise unsupported(source.config_file, f"a transform on {name!r}, which is not MXFP4")
+
+
+def _check_other_tensors(source: Source) -> None:
     """Refuses what transformers would load without a word, but with the wrong meaning."""
-    transforms = compressed_tensors.online_transforms(source.config_file, source.quantization)
     modules = dict(source.skeleton.named_modules())
     floats = {name for name, t in source.skeleton.state_dict().items() if t.is_floating_point()}
     for stored, entry in source.entries.items():
@@ -88,30 +113,27 @@ def _check_other_tensors(source: Source, rotated: set[str]) -> None:
             owners = (".".join(parts[:end]) for end in range(1, len(parts)))
             if any(isinstance(modules.get(owner), torch.nn.Linear) for owner in owners):
                 raise unsupported(entry.file, f"a layer with the unknown tensor {entry}")
-    # This goes by the model's layers, since one that is tied has no tensor of its own.
-    for name, module in modules.items():
-        if name not in rotated and compressed_tensors.rotations(
-            transforms, name, isinstance(module, torch.nn.Linear)
-        ):
-            raise unsupported(source.config_file, f"a transform on {name!r}, which is not MXFP4")
 
 
 def _generation_config(source: Source) -> Any:
     file = source.folder / _GENERATION_CONFIG
-    if not file.is_file():
+    if not os.path.lexists(file):
         return None
     with interpreting(file, "the generation config"):
         return transformers.GenerationConfig.from_dict(read_json(file))
 
 
 def load_model(source: Source, device: torch.device, dtype: torch.dtype | None) -> Any:
-    weights = _weights(source)
-    schemes = _schemes(source, weights)
-    layers = [_layer(source, weight) for weight in weights]
-    rotated = {name for name, weight in zip(layers, weights, strict=True) if weight.rotation}
-    _check_other_tensors(source, rotated)
+    transforms = rotations.declared(source.config_file, source.quantization)
+    rotations.take_matrices(source.entries, transforms)
+    stored = _weights(source)
+    _check_settings(source)
+    weights = {_layer(source, weight): weight for weight in stored}
+    schemes = {layer: _scheme(source, layer) for layer in weights}
+    _mark_rotations(source, transforms, weights)
+    _check_other_tensors(source)
 
-    config = source.new_config()
+    config = read_config(source.config_file, source.settings)
     dtype = dtype or config.dtype or torch.bfloat16
     # transformers loads the other tensors. For each MXFP4 weight it gets a stand-in of the right
     # shape that occupies one element, and NaN would show if that were ever used.
@@ -129,8 +151,8 @@ def load_model(source: Source, device: torch.device, dtype: torch.dtype | None) 
         use_kernels=False,  # they are code from the Hub
     )
     del state
-    for name, weight, scheme in zip(layers, weights, schemes, strict=True):
-        packed = read_weight(weight).to(device)
+    for name, weight in weights.items():
+        packed, scheme = read_weight(weight).to(device), schemes[name]
         model.set_submodule(name, Linear._replacing(model.get_submodule(name), packed, *scheme))
     model.name_or_path = model.config.name_or_path = str(source.folder)
     finish(model)

@@ -16,6 +16,7 @@ from mxfp4._core.format import BLOCK, BLOCK_BYTES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import PackedWeight
 from mxfp4._integrations.quantized_models import finish
+from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
 from mxfp4._layers.linear import Linear, check_options
 from mxfp4._layers.selection import DEFAULT_SKIP, as_patterns, select
 from mxfp4._ops.quantize import pack, quantize
@@ -33,15 +34,16 @@ class TransformersConfig(QuantizationConfigMixin):
     def __init__(
         self,
         *,
-        activations: Activations = "mxfp4",
+        activations: Activations = DEFAULT_ACTIVATIONS,
         rule: Rule = "even",
         rotation: Rotation | None = None,
         skip: str | Iterable[str] = DEFAULT_SKIP,
     ) -> None:
         check_options(activations, rule, rotation)
         self.quant_method = _METHOD  # type: ignore[assignment]
-        self.activations, self.rule, self.rotation = activations, rule, rotation
+        self.activations, self.rule, self.rotation = plain(activations), rule, rotation
         self.skip = as_patterns(skip)
+        advise(activations)
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:

@@ -1,66 +1,36 @@
 """A Hugging Face model on disk: its config, its tensors, and the empty model that they fit.
 
-transformers is handed objects and never paths, so it reads no pickle and runs no remote code.
+transformers is never handed the folder, so it reads no pickle and runs no remote code.
 """
 
-import copy
+import os
 import re
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from mxfp4._checkpoints import checkpoint
-from mxfp4._checkpoints.files import CONFIG, CheckpointError, read_json
+from mxfp4._checkpoints import checkpoint, shards
+from mxfp4._checkpoints.files import CONFIG, CheckpointError, layer_of, read_json
+from mxfp4._integrations.transformers.config import empty_model
 
 
 class Source:
     def __init__(self, folder: Path) -> None:
         self.folder, self.config_file = folder, folder / CONFIG
-        if not self.config_file.is_file():
+        if not os.path.lexists(self.config_file):
             raise CheckpointError(self.config_file, "it is missing, so the model is unknown")
         self.settings = read_json(self.config_file)
         self.quantization = checkpoint.quantization_config(self.config_file, self.settings)
-        self.entries = checkpoint.scan(folder)
-
-    def new_config(self) -> Any:
-        """The config of the model as it was before any quantisation."""
-        kind = self.settings.get("model_type")
-        if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-            raise CheckpointError(
-                self.config_file,
-                f"transformers {transformers.__version__} does not know the model_type {kind!r}, "
-                "and a checkpoint's own code is never run",
-            )
-        try:
-            return transformers.CONFIG_MAPPING[kind].from_dict(_plain(self.settings))
-        except Exception as error:  # each model validates in its own way
-            raise CheckpointError(self.config_file, f"transformers rejects it: {error}") from error
+        self.entries = checkpoint.list_tensors(shards.find(folder))
 
     @cached_property
     def skeleton(self) -> Any:
         """The model on the meta device."""
-        config = self.new_config()
-        try:
-            named = (getattr(transformers, name, None) for name in config.architectures or ())
-            fitting = (
-                kind
-                for kind in named
-                if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-            )
-            kind: Any = next(fitting, None)
-            kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-            with torch.device("meta"):
-                return kind(config)
-        except Exception as error:
-            raise CheckpointError(
-                self.config_file, f"transformers cannot build its model: {error!r}"
-            ) from error
+        return empty_model(self.config_file, self.settings, len(self.entries))
 
     @cached_property
     def parameter_names(self) -> dict[str, str]:
@@ -90,6 +60,15 @@ class Source:
         self._check_complete(state, supplied | set(names.values()))
         return names
 
+    @cached_property
+    def _stored_layers(self) -> dict[str, str]:
+        return {layer_of(name): layer_of(stored) for stored, name in self.parameter_names.items()}
+
+    def names_of(self, module: str) -> tuple[str, ...]:
+        """The name that the model's module has in the files, and then its own if that differs."""
+        stored = self._stored_layers.get(module, module)
+        return (module,) if stored == module else (stored, module)
+
     def _check_complete(self, needed: Iterable[str], supplied: set[str]) -> None:
         """transformers would fill a missing tensor with random numbers."""
         model = self.skeleton
@@ -100,13 +79,3 @@ class Source:
         for name in needed:
             if name not in supplied and not any(re.search(pattern, name) for pattern in optional):
                 raise CheckpointError(self.folder, f"the model needs {name!r}, which is missing")
-
-
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without quantisation, and without the settings that make transformers fetch code."""
-    dropped = ("quantization_config", "auto_map", "transformers_weights")
-    return {
-        key: _plain(value) if isinstance(value, dict) else copy.deepcopy(value)
-        for key, value in settings.items()
-        if key not in dropped and "_implementation" not in key
-    }

@@ -8,14 +8,30 @@ import torch
 
 import mxfp4
 from mxfp4._backends.tuning.file import TuningFileError
-from mxfp4._checkpoints.files import CheckpointError
 from mxfp4._core.errors import BuildError
 from mxfp4._core.extras import MissingExtraError
+from mxfp4._core.text import printable
 from mxfp4._tools.bench.run import WrongResultError
 from mxfp4._tools.cli import bench, compile, convert, export, info, inspect, tune
 from mxfp4._tools.cli.arguments import UsageError
 
 _INTERRUPTED = 130
+# The library raises ValueError for a bad file, argument or environment variable.
+_EXPECTED = (
+    BuildError,
+    MemoryError,
+    MissingExtraError,
+    OSError,
+    TuningFileError,
+    ValueError,
+    WrongResultError,
+    torch.OutOfMemoryError,
+)
+
+
+def _is_expected(error: Exception) -> bool:
+    # On the CPU, torch has no class of error for memory that it cannot get.
+    return isinstance(error, _EXPECTED) or "can't allocate memory" in str(error)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -33,16 +49,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options.run(options)
     except UsageError as error:
         options.parser.error(str(error))
-    except (
-        BuildError,
-        CheckpointError,
-        MissingExtraError,
-        TuningFileError,
-        WrongResultError,
-        OSError,
-        torch.OutOfMemoryError,
-    ) as error:
-        print(f"mxfp4 {options.command}: error: {error}", file=sys.stderr)
+    except Exception as error:
+        if not _is_expected(error):
+            raise
+        # A compiler's messages keep their lines.
+        message = "\n".join(map(printable, str(error).split("\n"))) or type(error).__name__
+        print(f"mxfp4 {options.command}: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
@@ -10,6 +11,8 @@ from rich.progress import DownloadColumn, Progress
 from mxfp4._checkpoints.files import Stored
 from mxfp4._core.format import ACTIVATIONS, RULE_CARRIES
 from mxfp4._core.rotation import HADAMARD
+from mxfp4._core.text import one_line, printable
+from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
 from mxfp4._layers.selection import DEFAULT_SKIP
 
 # A log cannot redraw a bar, so it gets this many lines at most.
@@ -22,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations",
         choices=ACTIVATIONS,
-        default="mxfp4",
+        default=DEFAULT_ACTIVATIONS,
         help="mxfp4 for W4A4, or unquantized for W4A16 (default: %(default)s)",
     )
     parser.add_argument(
@@ -51,7 +54,8 @@ def run(options: argparse.Namespace) -> None:
     from mxfp4._integrations.transformers.source import Source
 
     skip = list(DEFAULT_SKIP) if options.skip is None else options.skip
-    settings = Options(options.activations, options.rule, options.rotation, skip, options.overwrite)
+    mode = plain(options.activations)
+    settings = Options(mode, options.rule, options.rotation, skip, options.overwrite)
     source = Source(locate(options.source))
     total, done = sum(entry.nbytes for entry in source.entries.values()), 0
     console = Console(stderr=True)
@@ -67,8 +71,10 @@ def run(options: argparse.Namespace) -> None:
             bar.update(task, completed=done)
             new_step = _LOG_STEPS * done // total > _LOG_STEPS * before // total
             if new_step and not console.is_terminal:
-                print(f"[{done / total:4.0%}] {entry.file.name}", file=sys.stderr)
+                print(f"[{done / total:4.0%}] {printable(entry.file.name)}", file=sys.stderr)
 
-        report = convert(source, options.destination, settings, advance)
-    print(report)
-    print(f"Wrote {options.destination}")
+        report, left = convert(source, options.destination, settings, advance)
+    print(replace(report, _advice=advise(options.activations, "--activations {}")))
+    if left:
+        print(f"Not copied: {one_line(', '.join(left))}")
+    print(f"Wrote {printable(options.destination)}")

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from torch import Tensor
 
-from mxfp4._checkpoints.files import Stored, StoredWeight
+from mxfp4._checkpoints.files import Stored, StoredWeight, user_path
 from mxfp4._core.format import NAN_SCALE
 
 _SCALE_BIAS = 127
@@ -57,7 +57,7 @@ def _natural_order(name: str) -> str:
 def run(options: argparse.Namespace) -> None:
     from mxfp4._checkpoints.checkpoint import scan
 
-    entries = scan(options.path.expanduser())
+    entries = scan(user_path(options.path))
     right = (Column(title, justify="right") for title in ("Shape", "Size"))
     table = Table("Tensor", "Format", *right, "Scales", "Row spread", box=box.SIMPLE_HEAD)
     for name in sorted(entries, key=_natural_order):
