@@ -15,9 +15,13 @@ def logits(model):
     return model(torch.arange(16, device=model.device)[None]).logits
 
 
-def quantized(folder=CHECKPOINTS / "bf16", device="cpu", **options):
+def original(folder=CHECKPOINTS / "bf16"):
     # As mxfp4.from_pretrained does: kernels from the Hub could round differently.
-    model = Auto.from_pretrained(folder, use_kernels=False).to(device)
+    return Auto.from_pretrained(folder, use_kernels=False)
+
+
+def quantized(folder=CHECKPOINTS / "bf16", device="cpu", **options):
+    model = original(folder).to(device)
     mxfp4.nn.quantize_model(model, **options)
     return model
 

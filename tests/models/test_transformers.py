@@ -29,6 +29,7 @@ from tests.models.hugging_face import (
     assert_near,
     assert_same_model,
     logits,
+    original,
     quantized,
     settings,
     transformers,
@@ -148,9 +149,7 @@ def test_save_pretrained_round_trips(tmp_path, options):
 
 
 def test_each_model_in_a_wrapper_saves_whole(tmp_path):
-    first, second, left = (
-        Auto.from_pretrained(CHECKPOINTS / "bf16", use_kernels=False) for _ in "123"
-    )
+    first, second, left = original(), original(), original()
     inner = torch.nn.Sequential(first)
     wrapper = torch.nn.ModuleDict({"inner": inner, "second": second, "left": left})
     mxfp4.nn.quantize_model(wrapper, skip=["lm_head", "left", "inner.*.mlp"])
@@ -160,6 +159,23 @@ def test_each_model_in_a_wrapper_saves_whole(tmp_path):
         model.save_pretrained(tmp_path / name)
         assert_same_model(mxfp4.from_pretrained(tmp_path / name), model)
         assert_near(logits(Auto.from_pretrained(tmp_path / name)), logits(model))
+
+
+@pytest.mark.parametrize("rotation", [None, "hadamard32"])
+def test_quantising_the_base_model_lets_either_be_saved(tmp_path, rotation):
+    model, tokens = original(), torch.arange(8)[None]
+    mxfp4.nn.quantize_model(model.model, rotation=rotation, skip="mlp")
+    mxfp4.nn.quantize_model(model.model, activations="unquantized", skip="down_proj")
+    for name, saved in ("whole", model), ("base", model.model):
+        saved.save_pretrained(tmp_path / name)
+        assert torch.equal(mxfp4.from_pretrained(tmp_path / name)(tokens)[0], saved(tokens)[0])
+
+
+def test_transformers_finds_the_head_of_a_quantised_base_model(tmp_path):
+    model = original()
+    mxfp4.nn.quantize_model(model.model, skip="down_proj")
+    model.save_pretrained(tmp_path)
+    assert_near(logits(Auto.from_pretrained(tmp_path)), logits(model))
 
 
 def test_an_empty_model_in_a_wrapper_keeps_its_ties():
@@ -172,7 +188,7 @@ def test_an_empty_model_in_a_wrapper_keeps_its_ties():
 
 
 def test_quantising_part_of_a_model_says_how_to_save_it(tmp_path):
-    model = Auto.from_pretrained(CHECKPOINTS / "bf16", use_kernels=False)
+    model = original()
     with pytest.warns(UserWarning, match=r"quantize_model\(whole_model, skip='\*'\)"):
         mxfp4.nn.quantize_model(model.model.layers)
     assert mxfp4.nn.quantize_model(model, skip="*").quantized == []
@@ -218,11 +234,11 @@ def test_quantising_while_loading(tmp_path, options):
 )
 def test_every_route_agrees_on_other_architectures(tmp_path, kind, extra):
     config = transformers.AutoConfig.for_model(kind, **SIZES, **extra)
-    original = Auto.from_config(config, dtype=torch.bfloat16)
-    for name, parameter in original.named_parameters():
+    floats = Auto.from_config(config, dtype=torch.bfloat16)
+    for name, parameter in floats.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_()
-    original.save_pretrained(tmp_path / "bf16")
+    floats.save_pretrained(tmp_path / "bf16")
     expected = quantized(tmp_path / "bf16")
     expected.save_pretrained(tmp_path / "saved")
     assert main(["convert", str(tmp_path / "bf16"), str(tmp_path / "converted")]) == 0

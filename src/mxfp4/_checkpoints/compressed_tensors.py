@@ -157,10 +157,14 @@ def _transform_config(targets: list[str], ignore: list[str]) -> dict[str, Any]:
     return {"config_groups": {HADAMARD: transform | {"apply": uses, "precision": "torch.float32"}}}
 
 
-def describe(model: torch.nn.Module) -> dict[str, Any]:
-    """The config for a model's state dict."""
-    by_scheme, rotated, ignore = defaultdict(list), [], []
-    for name, module in model.named_modules():
+def describe(model: torch.nn.Module, prefix: str = "") -> dict[str, Any]:
+    """The config for a model's state dict.
+
+    With a `prefix`, it also fits a language model that holds this one under that name.
+    """
+    by_scheme, rotated, ignore = defaultdict(list), [], ["lm_head"] if prefix else []
+    modules = [*model.named_modules(), *(model.named_modules(prefix=prefix) if prefix else ())]
+    for name, module in modules:
         if isinstance(module, Linear):
             by_scheme[Scheme(module.activations, module.rule)].append(name)
             rotated += [name] if module.weight.rotation else []

@@ -15,8 +15,11 @@ def _record(module: torch.nn.Module, transformers: Any) -> bool:
     if not any(isinstance(layer, Linear) for layer in module.modules()):
         return False
     if isinstance(module, transformers.PreTrainedModel):
+        # A base model shares its config with any model that adds a head, and either may be saved.
+        is_base = module.base_model is module and not hasattr(module, "lm_head")
+        prefix = module.base_model_prefix if is_base else ""
         # With this, save_pretrained writes a checkpoint that says what it holds.
-        module.config.quantization_config = describe(module)
+        module.config.quantization_config = describe(module, prefix)
         return False
     met_parts = [_record(child, transformers) for child in module.children()]
     return any(met_parts) or type(module).__module__.startswith("transformers.models.")
