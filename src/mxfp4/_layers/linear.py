@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
-from mxfp4._core.format import BLOCK, Activations, Rule
+from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
 from mxfp4._layers import state
-from mxfp4._ops import checks, tracing
+from mxfp4._ops import checks, dispatched
 from mxfp4._ops.linear import linear
 from mxfp4._ops.quantize import pack, quantize
 
@@ -23,6 +24,16 @@ def check_options(activations: object, rule: object, rotation: object) -> None:
     checks.check_activations(activations)
     checks.check_rule(rule)
     check_rotation(rotation)
+
+
+def autocast(x: Tensor) -> Tensor:
+    """x as `torch.nn.Linear` would take it, so that the output has the expected type."""
+    if not isinstance(x, Tensor):
+        return x
+    kind = x.device.type
+    if x.dtype in FLOAT_DTYPES and kind != "meta" and torch.is_autocast_enabled(kind):
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
 
 
 class Linear(torch.nn.Module):
@@ -36,7 +47,7 @@ class Linear(torch.nn.Module):
         bias: whether the layer has one.
         device: where the layer lives. It may be "meta".
         dtype: the type of the bias.
-        activations: "mxfp4" quantises the input (W4A4), and "unquantized" does not (W4A16).
+        activations: what the input becomes: "mxfp4" (W4A4), "fp8" (W4A8) or "unquantized" (W4A16).
         rule: the scale rule for quantising the input.
         rotation: "hadamard32" if the weight is rotated, and so the input must be.
     """
@@ -141,11 +152,17 @@ class Linear(torch.nn.Module):
         # Module.__getattr__ would cost several times this look-up.
         return self._multiply(x, self._parameters["bias"], None)
 
+    def _epilogue(self, dtype: torch.dtype) -> tuple[Tensor | None, torch.dtype | None]:
+        """The `bias` and `out_dtype` of this layer's product, for input of this type."""
+        return self.bias, None
+
     def _multiply(self, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+        if _is_any_autocast_enabled():
+            x = autocast(x)
         if is_dynamo_compiling() or self._buffers_were_swapped():
             # Traced as buffers, or CUDA graphs would copy the weight in before every replay.
             storage = self._codes, self._scales
-            return tracing.linear(
+            return dispatched.linear(
                 x, self._weight, bias, self.activations, self.rule, out_dtype, None, None, storage
             )
         return linear(
