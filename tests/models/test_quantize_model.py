@@ -111,9 +111,8 @@ def test_the_default_mode_comes_with_advice(caplog):
     assert 'activations="unquantized"' in record.message
     assert str(report) == f"Quantised 2 of 2 layers.\n{record.message}"
     assert (type(model[0].activations), model[0].activations) == (str, "mxfp4")
-    assert "activations: Literal['mxfp4', 'unquantized'] = 'mxfp4'" in str(
-        inspect.signature(quantize_model)
-    )
+    default = inspect.signature(quantize_model).parameters["activations"].default
+    assert (default, repr(default)) == ("mxfp4", "'mxfp4'")
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,8 @@ def _generation_config(source: Source) -> Any:
         return transformers.GenerationConfig.from_dict(read_json(file))
 
 
-def load_model(source: Source, device: torch.device, dtype: torch.dtype | None) -> Any:
+def quantized_layers(source: Source) -> dict[str, tuple[StoredWeight, Scheme]]:
+    """By the model's name for each. Refuses a checkpoint that cannot be run."""
     transforms = rotations.declared(source.config_file, source.quantization)
     rotations.take_matrices(source.entries, transforms)
     stored = _weights(source)
@@ -132,7 +133,11 @@ def load_model(source: Source, device: torch.device, dtype: torch.dtype | None) 
     schemes = {layer: _scheme(source, layer) for layer in weights}
     _mark_rotations(source, transforms, weights)
     _check_other_tensors(source)
+    return {layer: (weight, schemes[layer]) for layer, weight in weights.items()}
 
+
+def load_model(source: Source, device: torch.device, dtype: torch.dtype | None) -> Any:
+    layers = quantized_layers(source)
     config = read_config(source.config_file, source.settings)
     dtype = dtype or config.dtype or torch.bfloat16
     # transformers loads the other tensors. For each MXFP4 weight it gets a stand-in of the right
@@ -151,8 +156,8 @@ def load_model(source: Source, device: torch.device, dtype: torch.dtype | None) 
         use_kernels=False,  # they are code from the Hub
     )
     del state
-    for name, weight in weights.items():
-        packed, scheme = read_weight(weight).to(device), schemes[name]
+    for name, (weight, scheme) in layers.items():
+        packed = read_weight(weight).to(device)
         model.set_submodule(name, Linear._replacing(model.get_submodule(name), packed, *scheme))
     model.name_or_path = model.config.name_or_path = str(source.folder)
     finish(model)

@@ -7,7 +7,7 @@ import torch
 from mxfp4._backends.gemm import Gemm
 from mxfp4._checkpoints.files import layer_of
 from mxfp4._core.format import Activations
-from mxfp4._integrations.transformers.pretrained import _schemes, _weights
+from mxfp4._integrations.transformers.pretrained import quantized_layers
 from mxfp4._integrations.transformers.source import Source
 
 
@@ -15,9 +15,8 @@ def layer_products(
     source: Source, m: int, dtype: torch.dtype | None, activations: Activations | None
 ) -> Iterator[Gemm]:
     """As `from_pretrained` would run them on a GPU. The last two override the checkpoint's own."""
-    dtype = dtype or source.new_config().dtype or torch.bfloat16
-    weights = _weights(source)
-    for weight, scheme in zip(weights, _schemes(source, weights), strict=True):
+    dtype = dtype or source.skeleton.config.dtype or torch.bfloat16
+    for weight, scheme in quantized_layers(source).values():
         n, k = weight.shape
         has_bias = f"{layer_of(weight.name)}.bias" in source.entries
         yield Gemm.dense(
