@@ -1,6 +1,6 @@
 """Quantise activations to MXFP4 on the fly and multiply them by MXFP4 weights."""
 
-from mxfp4 import compat, leaderboard, nn
+from mxfp4 import _moved, compat, leaderboard, nn  # noqa: F401 (_moved serves old pickles)
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._layers.warm_up import warm_up
 from mxfp4._loading import from_pretrained, load

@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
+import sys
 
 import pytest
 
 from mxfp4._backends import BACKENDS, gpu
 from mxfp4._backends.hopper import Hopper, build
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._ops import linear
 from mxfp4._runtime import cuda_driver
 
 
@@ -42,5 +42,5 @@ def stand_in_gpu():
         patch.setattr(build, "function", function)
         patch.setattr(cuda_driver, "launcher", launcher)
         patch.setattr(gpu, "current_stream", lambda index: 0)
-        patch.setattr(linear, "_prepared", {})
+        patch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
         yield loaded
