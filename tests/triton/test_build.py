@@ -29,7 +29,7 @@ MATRIX_INSTRUCTIONS = {
 FP8_INSTRUCTIONS = MATRIX_INSTRUCTIONS | {
     "sm_100": r"tcgen05\.mma\S+kind::mxf8f6f4\.block_scale",
     "sm_120": r"mma\.sync\S+kind::mxf8f6f4\.block_scale\S+e4m3\.e4m3",
-    "gfx950": r"(?m)v_mfma_scale_f32_\w+_f8f6f4 .* cbsz:4$",
+    "gfx950": r"(?m)v_mfma_scale_f32_\w+_f8f6f4 .*\] (cbsz|blgp):4$",  # one operand alone is FP4
 }
 
 
