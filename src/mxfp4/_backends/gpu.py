@@ -136,16 +136,14 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
                 bias = bias.contiguous()
                 bias_address = bias.data_ptr()
             run(
-                (
-                    x_address,
-                    x_scales_address,
-                    row_bytes,
-                    row_bytes // ALIGNMENT,
-                    codes.data_ptr(),
-                    scales.data_ptr(),
-                    bias_address,
-                    out.data_ptr(),
-                )
+                x_address,
+                x_scales_address,
+                row_bytes,
+                row_bytes // ALIGNMENT,
+                codes.data_ptr(),
+                scales.data_ptr(),
+                bias_address,
+                out.data_ptr(),
             )
 
         return multiply
@@ -156,7 +154,7 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         rows, row_bytes = self._aligned_rows(x)
         codes, scales = (x.new_empty((*leading, k // per), dtype=torch.uint8) for per in (2, BLOCK))
         outputs = codes.data_ptr(), scales.data_ptr(), 0, 0
-        run((rows.data_ptr(), 0, row_bytes, row_bytes // ALIGNMENT, *outputs))
+        run(rows.data_ptr(), 0, row_bytes, row_bytes // ALIGNMENT, *outputs)
         return MXFP4Tensor(codes, scales)
 
     def _bind_quantizer(

@@ -25,7 +25,8 @@ _PreparedCall = tuple[Callable[[tuple[Tensor, ...]], bool], Callable[[], Tensor]
 
 
 # Checks and plans never depend on a tensor's contents, so each kind of call pays for them once.
-# Variants of a kind differ in their types, strides or dispatch keys. No tensor is kept here.
+# Variants of a kind differ in their types, strides, dispatch keys or x's leading dimensions, since
+# the key holds x's size in bytes, which costs less to read than its shape. No tensor is kept here.
 _prepared: dict[object, tuple[_PreparedCall, ...]] = {}
 
 
@@ -58,16 +59,16 @@ def linear(
     try:
         tensors: tuple[Tensor, ...]
         if isinstance(x, MXFP4Tensor):
-            shape: object = x._signature
+            size: object = x._signature
             tensors = x._codes, x._scales, weight._codes, weight._scales
         else:
-            shape, tensors = x.shape, (x, weight._codes, weight._scales)
+            size, tensors = x.nbytes, (x, weight._codes, weight._scales)
         if bias is not None:
             tensors += (bias,)
         if out is not None:
             tensors += (out,)
         key = (
-            shape,
+            size,
             weight._signature,
             bias is None,
             out is None,

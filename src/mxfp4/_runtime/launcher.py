@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from mxfp4._runtime.program import CALL_VALUES, Launch, Program
 from mxfp4._runtime.torch_internals import allocator
 
 # Runs a program, given the values that `CALL_VALUES` names.
-Run = Callable[[tuple[int, ...]], None]
+Run = Callable[[int, int, int, int, int, int, int, int], None]
 # Makes some launches in turn, given their packed arguments and the handle of a queue.
 Start = Callable[[Any, int], None]
 # Builds and loads launches that share their arguments, for the GPU of this index.
@@ -27,29 +26,28 @@ def bind(
     gpu: int,
     current_queue: Callable[[int], int],
 ) -> Run:
-    """Loads all that the program needs. The result only launches."""
-    given = (value for launch in program.launches for value in launch.arguments.values)
-    constants = tuple({value for value in given if not isinstance(value, str)})
-    order = [*CALL_VALUES, *constants, *program.scratch]
-    allocators = [allocator((size,), torch.uint8, device) for size in program.scratch.values()]
-    steps = []
-    for arguments, launches in itertools.groupby(
-        program.launches, operator.attrgetter("arguments")
-    ):
-        select = operator.itemgetter(*map(order.index, arguments.values))
-        layout = arguments.struct_format
-        pack: Callable[..., Any] = struct.Struct(layout).pack if layout else lambda *values: values
-        steps.append((select, pack, load(list(launches), gpu)))
+    """Loads all that the program needs. The result only launches.
 
-    # Every eager call pays for each line here. Scratch buffers stay alive until the launch, after
-    # which torch's allocator hands their memory only to later work on the same queue.
-    def run(values: tuple[int, ...]) -> None:
-        values += constants
-        buffers: tuple[Tensor, ...] = ()
-        for allocate in allocators:
-            buffer = allocate()
-            buffers, values = buffers + (buffer,), values + (buffer.data_ptr(),)  # noqa: RUF005
-        for select, pack, start in steps:
-            start(pack(*select(values)), current_queue(gpu))
+    Walking the program would cost every eager call, so it is written out once as a function:
 
+        def run(x, x_scales, row_bytes, row_vectors, codes, scales, bias, out):
+            queue = current_queue(gpu)
+            staged = (staged_buffer := new_staged()).data_ptr()
+            start_0(pack_0(x, row_bytes, 256, codes, scales, out, staged), queue)
+
+    Scratch buffers live until it returns. After that, torch's allocator hands their memory only
+    to later work on the same queue.
+    """
+    scope: dict[str, Any] = {"current_queue": current_queue, "gpu": gpu}
+    lines = [f"def run({', '.join(CALL_VALUES)}):", "queue = current_queue(gpu)"]
+    for name, size in program.scratch.items():
+        scope[f"new_{name}"] = allocator((size,), torch.uint8, device)
+        lines.append(f"{name} = ({name}_buffer := new_{name}()).data_ptr()")
+    steps = itertools.groupby(program.launches, operator.attrgetter("arguments"))
+    for step, ((values, layout), launches) in enumerate(steps):
+        scope[f"pack_{step}"] = struct.Struct(layout).pack if layout else lambda *given: given
+        scope[f"start_{step}"] = load(list(launches), gpu)
+        lines.append(f"start_{step}(pack_{step}({', '.join(map(str, values))}), queue)")
+    exec(compile("\n    ".join(lines), "<mxfp4 program>", "exec"), scope)
+    run: Run = scope["run"]
     return run

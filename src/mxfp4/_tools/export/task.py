@@ -65,7 +65,7 @@ def product(
 
     def multiply(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
         out = new_out()
-        run((a.data_ptr(), 0, *spacing, codes.data_ptr(), scales.data_ptr(), 0, out.data_ptr()))
+        run(a.data_ptr(), 0, *spacing, codes.data_ptr(), scales.data_ptr(), 0, out.data_ptr())
         return out
 
     return multiply
