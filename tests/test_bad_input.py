@@ -32,7 +32,7 @@ BAD_LINEAR = [
     ({"bias": BIAS.int()}, TypeError, "torch.int32"),
     ({"bias": BIAS.to("meta")}, ValueError, "bias is on meta"),
     ({"bias": torch.nn.Parameter(BIAS)}, ValueError, "bias requires a gradient"),
-    ({"activations": "bf16"}, ValueError, "'bf16'; choose from 'mxfp4', 'unquantized'"),
+    ({"activations": "bf16"}, ValueError, "'bf16'; choose from 'mxfp4', 'fp8', 'unquantized'"),
     ({"rule": "nearest"}, ValueError, "'nearest'; choose from 'even'"),
     ({"rule": ["even"]}, ValueError, "unknown rule"),
     ({"out_dtype": torch.int8}, TypeError, "torch.int8"),

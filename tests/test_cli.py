@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import mxfp4
+from mxfp4._backends.hopper import Hopper
 from mxfp4._tools.bench import clocks, contestants
 from mxfp4._tools.cli import main
 from mxfp4._tools.cli.arguments import parse_shapes
@@ -122,7 +123,9 @@ def test_info(capsys):
     assert "cpu        works, and is the default" in on_cpu
 
 
-def test_compile_needs_no_gpu(tmp_path):
+def test_compile_needs_no_gpu(tmp_path, monkeypatch):
+    # An untried compiler would add the kernels of the first-use check.
+    monkeypatch.setattr(Hopper, "is_proven", lambda self, chip: True)
     out = tmp_path / "new" / "kernels"
     assert main(["compile", "--target", "sm_90", "--out", str(out)]) == 0
     families = {path.name.partition("-")[0] for path in out.iterdir()}

@@ -23,10 +23,12 @@ CUDA = torch.device("cuda")
 
 @pytest.fixture
 def built(monkeypatch, tmp_path):
-    """The names of what is compiled. The cache is real and empty, but no compiler runs."""
-    names = []
+    """The GPU kernels that are compiled. The cache is real and empty, but their code is not."""
+    names, real_build = [], cache._build
 
-    def build(_, name):
+    def build(compile_it, name):
+        if ".cpp" in name:  # a process keeps the CPU library that it first loads
+            return real_build(compile_it, name)
         names.append(name)
         return cache._BUILT + b"code"
 

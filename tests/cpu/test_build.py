@@ -167,7 +167,8 @@ def test_the_cache_tells_compilers_of_one_name_apart(tmp_path, monkeypatch):
         wrapper.chmod(0o755)
         found.append(cxx.load(cxx.compile_cached({"f.cpp": source}, "f.cpp", [])).uses_avx2())
     assert found == [1, 0, 1]
-    assert len([path for path in cache.directory().rglob("*") if path.is_file()]) == 2
+    stored = [path for path in cache.directory().rglob("*") if path.is_file()]
+    assert len([path for path in stored if path.suffix != ".lock"]) == 2
 
 
 @on_x86

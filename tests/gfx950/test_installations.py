@@ -92,7 +92,7 @@ def test_a_stopped_build_is_no_verdict_of_the_first_use_check(install, monkeypat
         raise InterruptedError
 
     monkeypatch.setattr(hip_clang, "toolchain", toolchain)
-    monkeypatch.setattr("mxfp4._backends.gfx950.launch.load", build.load.__wrapped__)
+    monkeypatch.setattr(build, "function", build.function.__wrapped__)
     install(checks_itself=True)
     for _ in range(2):
         with pytest.raises(InterruptedError):

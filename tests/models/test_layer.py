@@ -180,7 +180,7 @@ def test_loading_into_a_meta_layer_warns():
     ("make", "message"),
     [
         (lambda: Linear(33, 8), "multiple of 32"),
-        (lambda: Linear(32, 8, activations="fp8"), "unknown activations"),
+        (lambda: Linear(32, 8, activations="int8"), "unknown activations"),
         (lambda: Linear(32, 8, rule="nearest"), "unknown rule"),
         (lambda: Linear.from_float(torch.nn.Linear(33, 8)), "multiple of 32"),
         (lambda: Linear.from_float(torch.nn.Linear(32, 8).double()), "not torch.float64"),
