@@ -55,6 +55,14 @@ def test_bad_arguments(arguments, message, capsys, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("flag", ["--json", "--plot"])
+def test_bench_refuses_a_loop_of_links_before_it_starts(flag, capsys, tmp_path):
+    (loop := tmp_path / "loop.png").symlink_to("loop.png")
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--shapes", "4x32x64", flag, str(loop)])
+    assert "symbolic links" in capsys.readouterr().err
+
+
 def test_bench_prints_only_json_when_asked(capsys):
     assert main(["bench", "--shapes", "4x32x64", "3,17,96", "--json"]) == 0
     output = capsys.readouterr()

@@ -145,6 +145,7 @@ UNREADABLE = {
 }
 UNUSABLE = {
     "stale": (document(plan={"cost": 6, "fault": 0}), "stale"),
+    "misspelt-back-end": (document(backend="frist"), "unknown back end 'frist'"),
     "another-device's": (document(device="cpu (abacus)"), "other devices.*abacus"),
 }
 
@@ -177,6 +178,23 @@ def test_tuning_keeps_the_records_that_it_was_not_asked_about(log, path, case):
     ((device, [old]),) = file.read(path).items()
     assert main(["tune", "--shapes", "4x16x32", "--force"]) == 0
     assert old in file.read(path)[device]
+
+
+def test_an_unknown_back_end_does_not_spoil_the_other_records(log, path):
+    file.add(path, file.device_key(CPU), [RECORD, replace(RECORD, backend="third")])
+    with pytest.warns(RuntimeWarning, match="'third'"):
+        assert taken(log) == ("first", 5)
+
+
+def test_a_loop_of_links(log, path, capsys):
+    path.symlink_to(path.name)
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", "--shapes", "20x32x64", "--force"])
+    assert "symbolic links" in capsys.readouterr().err
+    with pytest.raises(file.TuningFileError, match="symbolic links"):
+        file.add(path, "GPU", [RECORD])
+    with pytest.warns(RuntimeWarning, match="symbolic links"):
+        assert taken(log) == ("first", 9)
 
 
 def test_a_byte_order_mark_and_crlf_are_fine(log, path):

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mxfp4 import _backends
 from mxfp4._backends.base import Backend, Multiply
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.tuning import file
@@ -53,11 +54,15 @@ def find(backend: Backend, gemm: Gemm) -> Tuned | None:
     device = file.device_key(gemm.device)
     if device not in by_device and any(file.is_for(gemm.device, key) for key in by_device):
         _pass_over(path, f"{path} was tuned for other devices ({', '.join(by_device)})")
+    records = by_device.get(device, ())
+    # A later release may know the name, so the file's other records still serve.
+    if unknown := {record.backend for record in records} - _backends.BACKENDS.keys():
+        _pass_over(path, f"{path} has records for the unknown back end {min(unknown)!r}")
     wanted = gemm.n, gemm.k, *kind_of(gemm), backend.name
     bucket = backend.tuning_bucket(gemm.m)
     matches = (
         record
-        for record in by_device.get(device, ())
+        for record in records
         if record.key[1:] == wanted and backend.tuning_bucket(record.m) == bucket
     )
     record = min(matches, key=lambda record: abs(record.m - gemm.m), default=None)

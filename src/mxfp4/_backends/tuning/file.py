@@ -124,7 +124,7 @@ def read(path: Path) -> Records:
 
 def add(path: Path, device: str, records: Iterable[Record], force: bool = False) -> None:
     """Keeps all other records. With `force`, a file that cannot be read is replaced."""
-    path = path.resolve()  # a link stays a link
+    path = Path(os.path.realpath(path))  # a link stays a link
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         try:

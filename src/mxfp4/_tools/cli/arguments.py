@@ -51,5 +51,11 @@ def check_writable(flag: str, path: Path) -> None:
         raise UsageError(f"{flag} {path} is a folder; name a file")
     if not path.parent.is_dir():
         raise UsageError(f"{flag} {path}: the folder {path.parent} does not exist")
+    try:
+        path.stat()
+    except FileNotFoundError:
+        pass
+    except OSError as error:  # such as a loop of links
+        raise UsageError(f"{flag} {path} cannot be written: {error.strerror}") from None
     if not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UsageError(f"{flag} {path} cannot be written")

@@ -178,7 +178,7 @@ def _entrants(options: argparse.Namespace, device: torch.device) -> list[Contest
 def _partial_file(path: Path) -> Path | None:
     """Beside the JSON file, so that a run that is cut short does not replace a finished one."""
     is_a_stream = path == _STANDARD_OUTPUT or (path.exists() and not path.is_file())
-    partial = Path(f"{path.resolve()}.partial")
+    partial = Path(f"{os.path.realpath(path)}.partial")
     return None if is_a_stream or not os.access(partial.parent, os.W_OK) else partial
 
 
