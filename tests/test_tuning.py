@@ -13,6 +13,7 @@ import torch
 
 import mxfp4
 from mxfp4 import _backends
+from mxfp4._backends.gemm import PARTIAL_SUM
 from mxfp4._backends.reference import Reference
 from mxfp4._backends.tuning import dispatch, file
 from mxfp4._core.errors import BuildError
@@ -101,6 +102,13 @@ def test_the_fastest_right_plan_wins_and_is_dispatched(log, path, capsys):
     tuned, untuned = capsys.readouterr().out.split("33x32x64")
     assert all(text in tuned for text in ("second (cost=4", str(path), "M = 20"))
     assert all(text in untuned for text in ("first (cost=9", "planner"))
+
+
+def test_a_partial_sum_takes_the_plan_of_its_inputs_type(log, path):
+    file.add(path, file.device_key(CPU), [RECORD])
+    assert taken(log, out_dtype=PARTIAL_SUM) == ("first", 5)
+    assert taken(log, out_dtype=PARTIAL_SUM, dtype=torch.half) == ("first", 9)
+    assert taken(log, out_dtype=torch.float32) == ("first", 9)
 
 
 def test_the_real_back_ends(path, monkeypatch, capsys):

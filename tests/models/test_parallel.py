@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import mxfp4
+from mxfp4._ops import planning
 from tests.support import assert_right, assert_same_bytes
 
 pytestmark = pytest.mark.skipif(
@@ -36,6 +37,21 @@ class MLP(nn.Module):
 
 def inputs(device, features=64):
     return torch.randn(2, 3, features, generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def planned_epilogues(action):
+    """Those that the back end is asked for, from scratch."""
+    epilogues, prepare = set(), planning.prepare
+
+    def recording(gemm, backend):
+        epilogues.add((gemm.epilogue.out_dtype, gemm.epilogue.is_partial))
+        return prepare(gemm, backend)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(planning, "prepare", recording)
+        patch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
+        action()
+    return list(epilogues)
 
 
 def run_cases(mesh, rank, device):
@@ -67,6 +83,14 @@ def run_cases(mesh, rank, device):
     if device == "cpu":
         gathering = alone(MLP(device).down, ColwiseParallel(gather_output=True))
         results["gathered"] = gathering(inputs(device, HIDDEN))
+    row, x = alone(MLP(device).down, RowwiseParallel(split_input=True)), inputs(device, HIDDEN)
+    compiled_row = torch.compile(row, backend="aot_eager", fullgraph=True)
+    results["epilogues"] = {
+        "eager": planned_epilogues(lambda: row(x.bfloat16())),
+        "compiled": planned_epilogues(lambda: compiled_row(x.half())),
+        "warm_up": planned_epilogues(lambda: mxfp4.warm_up(row, 4)),
+        "float32": planned_epilogues(lambda: row(x)),
+    }
     return results | {
         "bf16": model(inputs(device).bfloat16()),
         "compiled": compiled(inputs(device)),
@@ -116,6 +140,11 @@ def test_bf16_is_rounded_once(ranks, device):
     model, x = MLP(device), inputs(device).bfloat16()
     assert ranks[0]["bf16"].dtype == torch.bfloat16
     assert_every_rank_gives(ranks, "bf16", model.down((model.gate(x).relu() * model.up(x)).float()))
+
+
+@pytest.mark.parametrize("case", ["eager", "compiled", "warm_up", "float32"])
+def test_only_sums_that_end_in_16_bits_are_marked_as_partial(ranks, case):
+    assert all(rank["epilogues"][case] == [(torch.float32, case != "float32")] for rank in ranks)
 
 
 @pytest.mark.parametrize("case", ["gathered", "split"])

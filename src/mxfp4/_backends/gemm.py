@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 
@@ -12,6 +13,13 @@ from mxfp4._core.rotation import Rotation
 
 # The `dtype` of an operand that is held as MXFP4 codes and scales.
 FP4 = torch.float4_e2m1fn_x2
+
+
+class _PartialSum:
+    """An `out_dtype` for our own layers: float32, with `Epilogue.is_partial`."""
+
+
+PARTIAL_SUM = cast(torch.dtype, _PartialSum)
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,10 @@ class Gemm:
         else:
             x_rule = rule if activations == "mxfp4" else None
             x, usual_out_dtype = Operand(x_dtype, activations, x_rule, rotation=rotation), x_dtype
-        epilogue = Epilogue(out_dtype or usual_out_dtype, bias_dtype)
+        if out_dtype is PARTIAL_SUM:
+            epilogue = Epilogue(torch.float32, bias_dtype, is_partial=True)
+        else:
+            epilogue = Epilogue(out_dtype or usual_out_dtype, bias_dtype)
         return cls(m, n, k, device, x, Operand(FP4, "mxfp4", layout=layout), epilogue)
 
     @property

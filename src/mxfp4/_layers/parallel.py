@@ -24,6 +24,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import ParallelStyle
 from torch.nn.functional import pad
 
+from mxfp4._backends.gemm import PARTIAL_SUM
 from mxfp4._core.format import BLOCK
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._layers.linear import Linear, autocast
@@ -63,7 +64,8 @@ class _ColumnShard(_Shard):
 class _RowShard(_Shard):
     def _epilogue(self, dtype: torch.dtype) -> tuple[Tensor | None, torch.dtype | None]:
         # Partial sums travel as float32, so the result is rounded once, as in one process.
-        return self.bias if self._rank == 0 else None, torch.float32
+        out_dtype = dtype if dtype == torch.float32 else PARTIAL_SUM
+        return self.bias if self._rank == 0 else None, out_dtype
 
     def forward(self, x: Tensor) -> Tensor:
         x = autocast(x)

@@ -6,7 +6,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from mxfp4._backends.gemm import FP4, Gemm
+from mxfp4._backends.gemm import FP4, PARTIAL_SUM, Gemm
 from mxfp4._core.format import ACTIVATIONS, BLOCK, FLOAT_DTYPES, RULE_CARRIES, Activations, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
@@ -119,7 +119,7 @@ def check_linear(
                 f"bias has shape {tuple(bias.shape)}, but a weight of shape {(n, k)} needs ({n},)"
             )
         check_device("bias", bias.device, weight.device)
-    if out_dtype is not None:
+    if out_dtype is not None and out_dtype is not PARTIAL_SUM:
         check_float_dtype("out_dtype", out_dtype)
 
     return Gemm.dense(

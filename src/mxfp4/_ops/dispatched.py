@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mxfp4._backends.gemm import PARTIAL_SUM
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._ops import checks
@@ -34,6 +35,8 @@ def linear(
         checks.check_same_rotation(x, weight)
     else:
         checks.check_floats("x", x)
+    if is_partial := out_dtype is PARTIAL_SUM:
+        out_dtype = torch.float32
     result: Tensor = torch.ops.mxfp4.linear(
         *((x._codes, x._scales) if isinstance(x, MXFP4Tensor) else (x, None)),
         *(storage or (weight._codes, weight._scales)),
@@ -45,6 +48,7 @@ def linear(
         activations,
         rule,
         backend,
+        is_partial,
     )
     if out is None:
         return result

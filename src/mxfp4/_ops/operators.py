@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfp4._backends.gemm import PARTIAL_SUM
 from mxfp4._core.format import BLOCK
 from mxfp4._core.layouts import LAYOUTS
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
@@ -45,6 +46,7 @@ def _linear(
     activations: Any,
     rule: Any,
     backend: str | None,
+    is_partial: bool = False,
 ) -> Tensor:
     return linear(
         x if x_scales is None else MXFP4Tensor(x, x_scales, rotation=rotation),
@@ -52,7 +54,7 @@ def _linear(
         bias,
         activations=activations,
         rule=rule,
-        out_dtype=out_dtype,
+        out_dtype=PARTIAL_SUM if is_partial else out_dtype,
         backend=backend,
     )
 
@@ -86,7 +88,7 @@ def _fake_quantize(x: Tensor, *options: object) -> tuple[Tensor, Tensor]:
 _register(
     "linear(Tensor x, Tensor? x_scales, Tensor codes, Tensor scales, Tensor? bias, SymInt n, "
     "SymInt k, ScalarType out_dtype, str layout, str? rotation, str activations, str rule, "
-    "str? backend) -> Tensor",
+    "str? backend, bool is_partial=False) -> Tensor",
     _linear,
     _fake_linear,
 )

@@ -24,8 +24,12 @@ class Tuned(NamedTuple):
 
 def kind_of(gemm: Gemm) -> tuple[str, str]:
     """A record's `dtype` and `activations`."""
-    dtype = str(gemm.epilogue.out_dtype).removeprefix("torch.")
-    return dtype, gemm.x.format
+    return str(gemm.x.dtype).removeprefix("torch."), gemm.x.format
+
+
+def _can_be_tuned(gemm: Gemm) -> bool:
+    """Records are for output of the input's type. A partial sum is computed as that would be."""
+    return gemm.epilogue.out_dtype == gemm.x.dtype or gemm.epilogue.is_partial
 
 
 def _pass_over(path: Path, reason: str) -> None:
@@ -48,7 +52,7 @@ def _records(path: Path) -> file.Records:
 def find(backend: Backend, gemm: Gemm) -> Tuned | None:
     """The plan that was tuned for this M, or else for the nearest in its bucket."""
     path = file.location()
-    if not (by_device := _records(path)) or gemm.x.dtype != gemm.epilogue.out_dtype:
+    if not (by_device := _records(path)) or not _can_be_tuned(gemm):
         return None
     # Only this call's device is asked its name: asking a GPU would initialise CUDA.
     device = file.device_key(gemm.device)
@@ -72,8 +76,9 @@ def find(backend: Backend, gemm: Gemm) -> Tuned | None:
     for plan in backend.plans(gemm):
         if asdict(plan) == record.plan:
             return Tuned(plan, record)
-    shape = f"{record.m}x{record.n}x{record.k}"
-    _pass_over(path, f"{path} has a stale plan for {shape} (run `mxfp4 tune` again)")
+    if not gemm.epilogue.is_partial:  # whose wider output may rule a good plan out
+        shape = f"{record.m}x{record.n}x{record.k}"
+        _pass_over(path, f"{path} has a stale plan for {shape} (run `mxfp4 tune` again)")
     return None
 
 
