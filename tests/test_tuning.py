@@ -23,7 +23,7 @@ from tests.support import answer, assert_right
 
 CPU = torch.device("cpu")
 RECORD = file.Record(20, 32, 64, "bfloat16", "mxfp4", "first", {"cost": 5, "fault": 0}, 5.0)
-WRONG, UNWRITTEN, UNBUILDABLE = 1, 2, 3
+WRONG, UNWRITTEN, UNBUILDABLE, COARSE = 1, 2, 3, 4
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class MadeUp(Reference):
                 Reference().prepare(gemm)(x, weight, bias, out)
             if plan.fault == WRONG:
                 out[-1, -1] += 1
+            if plan.fault == COARSE:
+                out *= 1.0005
 
         return multiply
 
@@ -118,6 +120,15 @@ def test_the_real_back_ends(path, monkeypatch, capsys):
     assert main(["tune", "--shapes", "3,48,96", "--candidates", "2", *flags]) == 0
     assert main(["info", "--shape", "3x48x96", *flags]) == 0
     assert f"from: {path}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("activations", "cost"), [("fp8", 1), ("mxfp4", 9)])
+def test_a_plan_is_held_to_its_modes_accuracy(log, path, activations, cost):
+    _backends.BACKENDS["first"].offered = [Plan(9), Plan(1, COARSE)]
+    flags = ["--activations", activations, "--dtype", "fp32"]
+    assert main(["tune", "--shapes", "20x32x64", *flags]) == 0
+    record = file.read(path)[file.device_key(CPU)][0]
+    assert (record.backend, record.activations, record.plan["cost"]) == ("first", activations, cost)
 
 
 def test_a_back_end_tuned_alone_does_not_displace_the_first(log, path):

@@ -15,7 +15,7 @@ from torch import Tensor
 from mxfp4._backends.base import Backend, Multiply, first_accepted
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.reference import Reference
-from mxfp4._core.accuracy import TOLERANCE, excess_error
+from mxfp4._core.accuracy import TOLERANCES, excess_error
 from mxfp4._core.errors import BuildError, RejectedBuildError
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, NAN_SCALE, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
@@ -216,4 +216,4 @@ def _try_product(
     if misplaced := int((actual.isnan() != expected.isnan()).sum()):
         return f"disagreed with the reference on whether {misplaced} outputs are NaN"
     error = excess_error(actual.nan_to_num(), expected.nan_to_num())
-    return None if error <= TOLERANCE else f"had a relative error of {error:.1e}"
+    return None if error <= TOLERANCES[gemm.x.format] else f"had a relative error of {error:.1e}"

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-TOLERANCE = 1e-4
+from mxfp4._core.format import Activations
+
+# For `excess_error`.
+TOLERANCES: dict[Activations, float] = {"mxfp4": 1e-4, "fp8": 1e-3, "unquantized": 1e-4}
 
 
 def excess_error(actual: Tensor, expected: Tensor) -> float:

@@ -16,7 +16,7 @@ from mxfp4._backends.gemm import Epilogue, Gemm
 from mxfp4._backends.reference import Reference
 from mxfp4._backends.tuning.dispatch import kind_of
 from mxfp4._backends.tuning.file import Record
-from mxfp4._core.accuracy import TOLERANCE, excess_error
+from mxfp4._core.accuracy import TOLERANCES, excess_error
 from mxfp4._core.errors import BuildError
 from mxfp4._core.tensor import PackedWeight
 from mxfp4._ops.quantize import pack, quantize
@@ -65,7 +65,7 @@ class _Trial:
         copies = clocks.copies_needed(weight.nbytes) if x.is_cuda else 1
         self.weights: list[PackedWeight] = [pack(weight) for _ in range(copies)]
         self.out: Tensor = self.x.new_empty((m, n))
-        self.expected = x.new_empty((m, n))
+        self.expected, self.tolerance = x.new_empty((m, n)), TOLERANCES[gemm.x.format]
         reference = Reference().prepare(replace(gemm, epilogue=Epilogue(self.expected.dtype)))
         reference(self.x, self.weights[0], None, self.expected)
 
@@ -74,7 +74,7 @@ class _Trial:
         self.out.fill_(torch.nan)
         calls[0]()
         error = excess_error(self.out, self.expected)
-        if not error <= TOLERANCE:
+        if not error <= self.tolerance:
             return Outcome(candidate, fault=f"gave a wrong answer (relative error {error:.1e})")
         return Outcome(candidate, clocks.graph(calls) if self.x.is_cuda else clocks.wall(calls[0]))
 

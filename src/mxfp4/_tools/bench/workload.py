@@ -59,7 +59,7 @@ def fault(contestant: Contestant, result: Tensor, expected: Tensor, outliers: bo
         return f"its result has the shape {tuple(result.shape)}, not {tuple(expected.shape)}"
     difference = result - expected
     error = float(difference.norm() / expected.norm())
-    is_exact = accuracy.excess_error(result, expected) <= accuracy.TOLERANCE
+    is_exact = accuracy.excess_error(result, expected) <= accuracy.TOLERANCES["mxfp4"]
     if not contestant.is_ours:
         # Peers may round partial sums, which spoils single outputs near zero.
         is_right = error <= _TOLERANCE + (_E4M3_ROUNDING if contestant.rounds_to_fp8 else 0)
