@@ -58,7 +58,7 @@ def compile_cached(files: Mapping[str, str], main: str, options: Sequence[str]) 
         # that it may use. So a machine finds in a shared cache only what it would build itself.
         macros = sorted(_run([*command, "-E", "-dM", "-x", "c++", "-"]).splitlines())
         inputs = ["c++", *command, *macros, *platform.libc_ver(), main, *files, *files.values()]
-        return cache.get_or_build(inputs, build)
+        return cache.get_or_build(inputs, build, " ".join([main, *options]))
     except InterruptedError:
         raise
     except OSError as error:
