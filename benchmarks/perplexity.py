@@ -18,6 +18,7 @@ import mxfp4
 
 MODES: dict[str, dict[str, Any]] = {
     "W4A16": {"activations": "unquantized", "rotation": None},
+    "W4A8": {"activations": "fp8", "rotation": None},
     "W4A4": {"activations": "mxfp4", "rotation": None},
     "W4A4, rotated": {"activations": "mxfp4", "rotation": "hadamard32"},
 }
@@ -35,10 +36,20 @@ def fake_quantize(x: Tensor) -> Tensor:
     return ((scaled / spacing).round() * spacing * scale).flatten(-2).to(x.dtype)
 
 
+def fake_fp8(x: Tensor) -> Tensor:
+    """The values that E4M3 gives x, with a power of two as each token's scale."""
+    largest = x.float().abs().amax(-1, keepdim=True)
+    scale = torch.exp2(torch.log2(largest / 448).ceil().clamp(min=-126))
+    return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+
+
+FAKE_INPUTS = {"mxfp4": fake_quantize, "fp8": fake_fp8, "unquantized": lambda x: x}
+
+
 class FakeLinear(nn.Module):
     def __init__(self, linear: nn.Linear, activations: str, rotation: str | None) -> None:
         super().__init__()
-        self.quantizes_input, self.bias, self.matrix = activations == "mxfp4", linear.bias, None
+        self.round_input, self.bias, self.matrix = FAKE_INPUTS[activations], linear.bias, None
         if rotation:
             signs = [[(-1.0) ** (i & j).bit_count() for j in range(BLOCK)] for i in range(BLOCK)]
             self.matrix = torch.tensor(signs, device=linear.weight.device) / math.sqrt(BLOCK)
@@ -50,9 +61,7 @@ class FakeLinear(nn.Module):
         return (x.float().unflatten(-1, (-1, BLOCK)) @ self.matrix).flatten(-2).to(x.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.rotate(x)
-        x = fake_quantize(x) if self.quantizes_input else x
-        return nn.functional.linear(x, self.weight, self.bias)
+        return nn.functional.linear(self.round_input(self.rotate(x)), self.weight, self.bias)
 
 
 def perplexity(model: Any, windows: Tensor) -> float:

@@ -16,7 +16,7 @@ from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._runtime import builders, cache, cuda_driver
 from mxfp4._tools.cli import main
 from tests.hopper.stand_in import stand_in_gpu
-from tests.support import MODES, answer, assert_right
+from tests.support import ALL_MODES, answer, assert_right
 
 CUDA = torch.device("cuda")
 
@@ -51,6 +51,7 @@ def zero_weight(n, k):
     "options",
     [
         {},
+        {"activations": "fp8"},
         {"activations": "unquantized", "dtype": torch.float16},
         {"out_dtype": torch.float32, "rule": "rceil", "bias_dtype": torch.bfloat16},
     ],
@@ -87,7 +88,7 @@ def test_layers_bring_their_own_mode_bias_and_rotation(built, loaded):
     assert loaded
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize("name", ["hopper", "gfx950", "triton"])
 def test_the_batches_of_a_planning_bucket_share_their_kernels(name, activations):
     backend = BACKENDS[name]
@@ -100,7 +101,8 @@ def test_the_batches_of_a_planning_bucket_share_their_kernels(name, activations)
         assert len({backend.likely_kernels(batch, chip) for batch in batches}) == 1
 
 
-def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path):
+@pytest.mark.parametrize("flags", [["--rotation"], ["--activations", "fp8"]], ids=str)
+def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path, flags):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 2}
     config = transformers.Qwen2Config(
@@ -108,7 +110,7 @@ def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path):
     )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "float")
     folder = str(tmp_path / "mxfp4")
-    assert main(["convert", str(tmp_path / "float"), folder, "--rotation", "hadamard32"]) == 0
+    assert main(["convert", str(tmp_path / "float"), folder, *flags]) == 0
     model = mxfp4.from_pretrained(folder)
     assert main(["compile", "--target", "sm_90", "--model", folder, "--max-tokens", "300"]) == 0
     built.clear()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mxfp4
-from tests.support import spread
+from tests.support import fp8_values, spread
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,10 +44,13 @@ def test_decode_does_not_time_wrong_layers():
 def test_fake_quantisation_gives_the_same_values(perplexity):
     x = spread(torch.randn(64, 256), 20).bfloat16()
     assert torch.equal(perplexity["fake_quantize"](x), mxfp4.quantize(x).dequantize())
+    assert torch.equal(perplexity["fake_fp8"](x).double(), fp8_values(x))
 
 
 @pytest.mark.usefixtures("wrong_layers")
 def test_perplexity_fails_if_the_layers_are_wrong(perplexity, capsys):
-    with pytest.raises(SystemExit, match=r"more than 3% from fake quantisation: W4A16; W4A4; "):
+    with pytest.raises(
+        SystemExit, match=r"more than 3% from fake quantisation: W4A16; W4A8; W4A4; "
+    ):
         perplexity["main"]([str(ROOT / "LICENSE"), "--windows", "1", "--length", "16"])
-    assert capsys.readouterr().out.count("%") == 3
+    assert capsys.readouterr().out.count("%") == 4

@@ -8,7 +8,15 @@ import torch
 
 import mxfp4
 from mxfp4.nn import Linear
-from tests.support import FLOATS, MODES, RULES, answer, assert_right, assert_same_bytes
+from tests.support import (
+    ALL_MODES,
+    FLOATS,
+    RULES,
+    TOLERANCES,
+    answer,
+    assert_right,
+    assert_same_bytes,
+)
 
 DATA = Path(__file__).parent.parent / "data"
 N, K = 40, 96  # both need padding in the shuffled layout
@@ -31,7 +39,7 @@ def assert_alike(actual, expected):
     torch.testing.assert_close(*outputs, rtol=2**-7, atol=1e-3)
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("bias", [True, False])
 def test_from_float(device, activations, dtype, bias):
@@ -40,7 +48,7 @@ def test_from_float(device, activations, dtype, bias):
     x = torch.randn(2, 3, K).to(device, dtype)
     weight = mxfp4.quantize(original.weight.detach(), backend="reference")
     assert (layer.in_features, layer.out_features, layer(x).dtype) == (K, N, dtype)
-    assert_right(layer(x), answer(x, weight, original.bias, activations))
+    assert_right(layer(x), answer(x, weight, original.bias, activations), TOLERANCES[activations])
 
 
 @pytest.mark.parametrize("rule", RULES)

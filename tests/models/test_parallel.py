@@ -20,7 +20,12 @@ pytestmark = pytest.mark.skipif(
 
 RANKS = 2
 HIDDEN = 160  # five blocks, so the shares differ
-MODES = {"W4A4": {}, "W4A16": {"activations": "unquantized"}, "rotated": {"rotation": "hadamard32"}}
+MODES = {
+    "W4A4": {},
+    "W4A8": {"activations": "fp8"},
+    "W4A16": {"activations": "unquantized"},
+    "rotated": {"rotation": "hadamard32"},
+}
 
 
 class MLP(nn.Module):

@@ -22,7 +22,7 @@ from mxfp4._checkpoints.schemes import (
     require_fields,
     unsupported,
 )
-from mxfp4._core.format import BLOCK, RULE_CARRIES
+from mxfp4._core.format import BLOCK, RULE_CARRIES, Activations
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._layers.linear import Linear
 
@@ -43,6 +43,16 @@ _MXFP4 = {
 _ALLOWED: dict[str, tuple[object, ...]] = {key: (value,) for key, value in _MXFP4.items()} | {
     "symmetric": (True, None),
     "scale_dtype": ("torch.uint8", None),
+}
+# How we record each mode. MXFP8's scales are powers of two, as ours are, so it rounds almost alike.
+_INPUTS: dict[Activations, dict[str, Any]] = {
+    "mxfp4": _MXFP4 | {"dynamic": True},
+    "fp8": _MXFP4 | {"dynamic": True, "num_bits": 8},
+}
+_ANY_FP8: dict[str, tuple[object, ...]] = {
+    "type": ("float",),
+    "symmetric": (True, None),
+    "strategy": ("group", "token", "tensor"),
 }
 _FUSED_LOCATIONS = ("weight_input", "weight_output")
 _HADAMARD: dict[str, tuple[object, ...]] = {
@@ -140,11 +150,15 @@ def scheme(file: Path, config: Mapping[str, Any], name: str, layer: str) -> Sche
     require_fields(file, f"the weight of {layer!r}", group["weights"], _ALLOWED)
     refuse_unknown(file, f"the weight of {layer!r}", group["weights"], _TENSOR_KEYS)
     if inputs:
-        require_fields(file, f"the input of {layer!r}", inputs, _ALLOWED | {"dynamic": (True,)})
+        allowed = _ANY_FP8 if inputs.get("num_bits") == 8 else _ALLOWED | {"dynamic": (True,)}
+        require_fields(file, f"the input of {layer!r}", inputs, allowed)
         refuse_unknown(file, f"the input of {layer!r}", inputs, _TENSOR_KEYS)
     rule = config.get(EXTENSION, {}).get("rules", {}).get(name, "even")
     if rule not in RULE_CARRIES:
         raise unsupported(file, f"{layer!r} under the rule {rule!r}")
+    if inputs and inputs["num_bits"] == 8:
+        is_mxfp8 = ({"symmetric": True} | inputs).items() >= _INPUTS["fp8"].items()
+        return Scheme("fp8", rule, has_other_scales=not is_mxfp8)
     return Scheme("mxfp4" if inputs else "unquantized", rule)
 
 
@@ -166,7 +180,7 @@ def describe(model: torch.nn.Module, prefix: str = "") -> dict[str, Any]:
     modules = [*model.named_modules(), *(model.named_modules(prefix=prefix) if prefix else ())]
     for name, module in modules:
         if isinstance(module, Linear):
-            by_scheme[Scheme(module.activations, module.rule)].append(name)
+            by_scheme[module.activations, module.rule].append(name)
             rotated += [name] if module.weight.rotation else []
         elif isinstance(module, torch.nn.Linear):
             ignore.append(name)
@@ -181,7 +195,7 @@ def describe(model: torch.nn.Module, prefix: str = "") -> dict[str, Any]:
             "format": _FORMAT,
             "targets": targets(names),
             "weights": _MXFP4 | {"dynamic": False},
-            "input_activations": _MXFP4 | {"dynamic": True} if activations == "mxfp4" else None,
+            "input_activations": None if activations == "unquantized" else {**_INPUTS[activations]},
             "output_activations": None,
         }
     config = {

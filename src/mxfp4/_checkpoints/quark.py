@@ -24,6 +24,11 @@ _MXFP4: dict[str, tuple[object, ...]] = {
     "qscheme": ("per_group", None),
     "round_method": ("half_even", None),
 }
+_ANY_FP8: dict[str, tuple[object, ...]] = {
+    "symmetric": (True, None),
+    "qscheme": ("per_tensor", "per_channel", "per_group"),
+    "round_method": ("half_even", None),
+}
 # Quark's "ceil" rounds the exponent of the largest magnitude up, as ours does.
 _RULES: dict[str | None, Rule] = {None: "even", "even": "even", "floor": "floor", "ceil": "ceil"}
 # These only change the weights that are stored. A rotation does unless it asks for more.
@@ -81,11 +86,14 @@ def scheme(file: Path, config: Mapping[str, Any], names: Sequence[str]) -> Schem
         raise unsupported(file, f"{layer!r}, which is quantised in several stages")
     require_fields(file, f"the weight of {layer!r}", weight, _MXFP4)
     refuse_unknown(file, f"the weight of {layer!r}", weight, _TENSOR_KEYS)
+    is_fp8 = bool(inputs) and inputs.get("dtype") == "fp8_e4m3"
     if inputs:
-        allowed = _MXFP4 | {"ch_axis": (-1,), "is_dynamic": (True,)}
+        allowed = _ANY_FP8 if is_fp8 else _MXFP4 | {"ch_axis": (-1,), "is_dynamic": (True,)}
         require_fields(file, f"the input of {layer!r}", inputs, allowed)
         refuse_unknown(file, f"the input of {layer!r}", inputs, _TENSOR_KEYS)
-    mode = (inputs or weight).get("scale_calculation_mode")
+    mode = (weight if is_fp8 else inputs or weight).get("scale_calculation_mode")
     if mode not in _RULES:
         raise unsupported(file, f"{layer!r} with scale_calculation_mode = {mode!r}")
+    if is_fp8:  # even Quark's MXFP8 differs, since its rules clip a block's largest values
+        return Scheme("fp8", _RULES[mode], has_other_scales=True)
     return Scheme("mxfp4" if inputs else "unquantized", _RULES[mode])

@@ -11,6 +11,8 @@ from mxfp4._core.format import Activations, Rule
 class Scheme(NamedTuple):
     activations: Activations
     rule: Rule
+    # Whether it was made for FP8 activations whose scales round them otherwise than ours do.
+    has_other_scales: bool = False
 
 
 def unsupported(file: Path, what: str) -> CheckpointError:

@@ -24,8 +24,8 @@ def advise(activations: Activations, spelling: str = 'activations="{}"') -> str:
         return ""
     advice = (
         "mxfp4 quantises activations too by default (W4A4), which can spoil a model's answers. "
-        f"Pass {spelling.format('unquantized')} for the same size and better accuracy, or "
-        f"{spelling.format('mxfp4')} to keep W4A4 without this note."
+        f"Pass {spelling.format('unquantized')} or {spelling.format('fp8')} for the same size and "
+        f"better accuracy, or {spelling.format('mxfp4')} to keep W4A4 without this note."
     )
     logging.getLogger("mxfp4").warning(advice)
     return advice

@@ -27,7 +27,7 @@ def quantize_model(
 
     Args:
         model: any module, on any device, "meta" included.
-        activations: "mxfp4" quantises each layer's input (W4A4), and "unquantized" does not.
+        activations: each layer's input: "mxfp4" (W4A4), "fp8" (W4A8) or "unquantized" (W4A16).
             If it is left out, the report and a log line say what W4A4 costs.
         rule: the scale rule for weights and activations.
         rotation: "hadamard32" rotates weights and activations before they are quantised.

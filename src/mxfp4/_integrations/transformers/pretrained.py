@@ -1,5 +1,6 @@
 """Builds a transformers model from an MXFP4 checkpoint."""
 
+import logging
 import os
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from mxfp4._checkpoints.files import (
     read_json,
 )
 from mxfp4._checkpoints.schemes import Scheme, unsupported
+from mxfp4._core.text import printable
 from mxfp4._integrations.quantized_models import finish
 from mxfp4._integrations.transformers import targets
 from mxfp4._integrations.transformers.config import read_config
@@ -131,6 +133,9 @@ def quantized_layers(source: Source) -> dict[str, tuple[StoredWeight, Scheme]]:
     _check_settings(source)
     weights = {_layer(source, weight): weight for weight in stored}
     schemes = {layer: _scheme(source, layer) for layer in weights}
+    for layer, scheme in schemes.items():
+        if scheme.has_other_scales:  # our kernels find each token's scale themselves
+            source.entries.pop(f"{layer_of(weights[layer].name)}.input_scale", None)
     _mark_rotations(source, transforms, weights)
     _check_other_tensors(source)
     return {layer: (weight, schemes[layer]) for layer, weight in weights.items()}
@@ -158,7 +163,17 @@ def load_model(source: Source, device: torch.device, dtype: torch.dtype | None) 
     del state
     for name, (weight, scheme) in layers.items():
         packed = read_weight(weight).to(device)
-        model.set_submodule(name, Linear._replacing(model.get_submodule(name), packed, *scheme))
+        layer = Linear._replacing(
+            model.get_submodule(name), packed, scheme.activations, scheme.rule
+        )
+        model.set_submodule(name, layer)
+    if count := sum(scheme.has_other_scales for _, scheme in layers.values()):
+        logging.getLogger("mxfp4").warning(
+            "%s was made for other FP8 activation scales in %d of its layers. mxfp4 scales each "
+            "token by a power of two instead, so its roundings differ.",
+            printable(source.folder),
+            count,
+        )
     model.name_or_path = model.config.name_or_path = str(source.folder)
     finish(model)
     return model.to(device)

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--activations",
         choices=ACTIVATIONS,
         default=DEFAULT_ACTIVATIONS,
-        help="mxfp4 for W4A4, or unquantized for W4A16 (default: %(default)s)",
+        help="mxfp4 for W4A4, fp8 for W4A8, or unquantized for W4A16 (default: %(default)s)",
     )
     parser.add_argument(
         "--rule", choices=list(RULE_CARRIES), default="even", help="(default: %(default)s)"
