@@ -111,14 +111,3 @@ def test_parameters_work_where_no_gradient_is_wanted(target):
         with mode():
             result = target.linear(x, weight, bias, out=x.new_empty(4, 24))
             assert_right(result, answer(x, weight, bias))
-
-
-def test_inputs_of_one_size_in_bytes_are_told_apart(target):
-    """Prepared calls are looked up by that size, and only a few are kept for each."""
-    weight, values = target.weight(48, 64), target.randn(24 * 64, dtype=torch.float32)
-    inputs = [values.view(rows, -1, 64) for rows in (1, 2, 3, 4, 6, 8, 12, 24)]
-    inputs += [values.view(24, 64), target.randn(48, 64)]
-    for x in inputs * 2:
-        assert_right(target.linear(x, weight), answer(x, weight))
-    with pytest.raises(ValueError, match="needs"):
-        target.linear(values.view(12, 128), weight)

@@ -140,15 +140,27 @@ def test_a_weight_that_an_offloader_has_emptied(target, operands, name):
     assert torch.equal(target.linear(**operands), expected)
 
 
+OTHER_KINDS = {
+    "sparse": torch.Tensor.to_sparse,
+    "compressed": lambda x: torch.atleast_2d(x).to_sparse_csr(),
+    "wrapper": lambda x: TwoTensor(x, x),
+    "nested": lambda x: torch.nested.nested_tensor([x]),
+}
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    "convert",
-    [torch.Tensor.to_sparse, lambda x: TwoTensor(x, x), lambda x: torch.nested.nested_tensor([x])],
-    ids=["sparse", "wrapper", "nested"],
-)
-def test_other_kinds_of_tensor_are_refused(function, operands, convert):
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+def test_other_kinds_of_tensor_are_refused(function, operands, kind):
     with pytest.raises(TypeError, match="ordinary dense tensor"):
-        function(convert(operands["x"]))
+        function(OTHER_KINDS[kind](operands["x"]))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", OTHER_KINDS)
+@pytest.mark.parametrize("name", ["bias", "out"])
+def test_other_kinds_of_bias_or_out_are_refused(target, operands, name, kind):
+    with pytest.raises(TypeError, match="ordinary dense tensor"):
+        target.linear(**operands | {name: OTHER_KINDS[kind](operands[name])})
 
 
 def test_a_parameter_is_an_ordinary_tensor(function, operands):

@@ -25,8 +25,7 @@ _PreparedCall = tuple[Callable[[tuple[Tensor, ...]], bool], Callable[[], Tensor]
 
 
 # Checks and plans never depend on a tensor's contents, so each kind of call pays for them once.
-# Variants of a kind differ in their types, strides, dispatch keys or x's leading dimensions, since
-# the key holds x's size in bytes, which costs less to read than its shape. No tensor is kept here.
+# Variants of a kind differ in their types, strides or dispatch keys. No tensor is kept here.
 _prepared: dict[object, tuple[_PreparedCall, ...]] = {}
 
 
@@ -59,19 +58,21 @@ def linear(
     try:
         tensors: tuple[Tensor, ...]
         if isinstance(x, MXFP4Tensor):
-            size: object = x._signature
+            shape: object = x._signature
             tensors = x._codes, x._scales, weight._codes, weight._scales
         else:
-            size, tensors = x.nbytes, (x, weight._codes, weight._scales)
+            shape, tensors = x.shape, (x, weight._codes, weight._scales)
         if bias is not None:
             tensors += (bias,)
         if out is not None:
             tensors += (out,)
+        # A nested tensor must not reach the recogniser, where torch would abort the process. It
+        # has no `shape`, and no prepared call has `is_nested` in its key.
         key = (
-            size,
+            shape,
             weight._signature,
-            bias is None,
-            out is None,
+            None if bias is None else bias.is_nested,
+            None if out is None else out.is_nested,
             activations,
             rule,
             out_dtype,
