@@ -12,7 +12,7 @@ from torch import nn
 
 import mxfp4
 from mxfp4._ops import planning
-from tests.support import assert_right, assert_same_bytes
+from tests.support import TOLERANCES, assert_right, assert_same_bytes
 
 pytestmark = pytest.mark.skipif(
     not (dist.is_available() and dist.is_gloo_available()), reason="needs gloo"
@@ -133,7 +133,8 @@ def ranks(tmp_path_factory, device):
 
 def assert_every_rank_gives(ranks, case, expected):
     assert torch.equal(ranks[0][case], ranks[1][case])
-    assert_right(ranks[0][case], expected.double(), tolerance=1e-5)
+    tolerance = TOLERANCES["fp8"] if case == "W4A8" else 1e-5  # FP8 cores keep fewer bits of a sum
+    assert_right(ranks[0][case], expected.double(), tolerance)
 
 
 @pytest.mark.parametrize("case", [*MODES, "compiled", "reloaded", "copied"])
