@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 import mxfp4
-from mxfp4._core.accuracy import TOLERANCE, excess_error
+from mxfp4._core.accuracy import TOLERANCES, excess_error
 from mxfp4._tools.bench import clocks
 
 SIZE = 8192
 MEBIBYTE = 1 << 20
-# A block this far below its neighbours is beyond any FP8 rebase.
+# A block this far below its neighbours is beyond the FP8 rescale.
 WIDE_RATIO = 2.0**-30
 
 
@@ -30,7 +30,7 @@ def quantizer() -> None:
 def checked_time(x: Tensor, weight: mxfp4.MXFP4Tensor) -> float:
     weights = [mxfp4.pack(weight) for _ in range(clocks.copies_needed(weight.nbytes))]
     expected = mxfp4.linear(x, weight, out_dtype=torch.float32, backend="reference")
-    if not excess_error(mxfp4.linear(x, weights[0]), expected) <= TOLERANCE:
+    if not excess_error(mxfp4.linear(x, weights[0]), expected) <= TOLERANCES["mxfp4"]:
         raise SystemExit("the product is wrong")
     return clocks.graph([partial(mxfp4.linear, x, copy) for copy in weights])
 

@@ -27,6 +27,8 @@ SAMPLE_PLANS = {
     # A whole round and a split one; a split into uneven runs; too many tiles left to split.
     "persistent-split": (PersistentPlan(1, 256, 128, 4, 2), (300, 296, 1536)),
     "persistent-split-four": (PersistentPlan(1, 80, 128, 8, 4), (79, 165, 3072)),
+    # K ends within a scale tile and within a k-block, and the last split has an odd length.
+    "persistent-split-three": (PersistentPlan(1, 112, 128, 6, 3), (150, 100, 2880)),
     "persistent-unsplit": (PersistentPlan(1, 144, 128, 4, 2), (130, 296, 1024)),
     "fused-two-tokens-16": (SplitKPlan(2, 2, 64, True, 2, 1, 4, 4, 128), (3, 70, 2400)),
     "fused-16": (SplitKPlan(2, 8, 64, True, 2, 2, 2, 2, 128), (5, 70, 864)),
@@ -41,5 +43,5 @@ def sample(name, **options):
     """A plan, and a product for it."""
     plan, shape = SAMPLE_PLANS[name]
     if getattr(plan, "value_bytes", 1) == 2:
-        options["activations"] = "unquantized"
+        options.setdefault("activations", "unquantized")
     return plan, Gemm.dense(*shape, torch.device("cuda", 0), SHUFFLED, **options)

@@ -15,7 +15,7 @@ from mxfp4._core.layouts import PLAIN, SHUFFLED
 from mxfp4._runtime import nvrtc
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
 from tests.hopper.stand_in import stand_in_gpu
-from tests.support import FLOATS, MODES, RANKED_SHAPES
+from tests.support import ALL_MODES, FLOATS, RANKED_SHAPES
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 # A few values are saved around the call of the exact path, which is outside the main loop.
@@ -36,7 +36,7 @@ def most_spilled(plan, gemm):
     return max(map(spilled_bytes, plan.program(gemm).kernels))
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize("shape", [*RANKED_SHAPES, (1, 8192, 8192), (4096, 4096, 4096)])
 def test_the_chosen_plans_compile_and_keep_to_their_registers(shape, activations):
     gemm = Gemm.dense(*shape, CUDA, activations=activations)
@@ -45,13 +45,20 @@ def test_the_chosen_plans_compile_and_keep_to_their_registers(shape, activations
 
 @pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("tokens", "cluster", "k"), [(256, 1, 8192), (256, 1, 2880), (256, 2, 14336), (224, 2, 4096)]
+    ("tokens", "cluster", "k"),
+    [(256, 1, 8192), (256, 1, 2880), (256, 2, 14336), (224, 2, 4096), (224, 1, 1024)],
 )
 def test_the_largest_tiles_keep_to_their_registers(tokens, cluster, k, bias_dtype):
     gemm = Gemm.dense(1024, 4096, k, CUDA, SHUFFLED, bias_dtype=bias_dtype)
     kernel = PersistentPlan(1, tokens, 128, H100_SMS, cluster).program(gemm).kernels[-1]
     # The epilogue of a split may spill a little. Spills in the main loop run to hundreds of bytes.
     assert spilled_bytes(kernel) <= 2 * MOST_SPILLED_BYTES
+
+
+@pytest.mark.parametrize("k", [128, 2880, 4096])
+def test_promoting_in_pairs_is_not_serialised(k):
+    gemm = Gemm.dense(1024, 4096, k, CUDA, activations="fp8")
+    assert most_spilled(PersistentPlan(1, 144, 128, H100_SMS), gemm) <= MOST_SPILLED_BYTES
 
 
 @pytest.mark.parametrize("name", SAMPLE_PLANS)
@@ -61,7 +68,7 @@ def test_each_kind_of_plan_compiles(name):
     assert most_spilled(plan, gemm) <= 2 * MOST_SPILLED_BYTES
 
 
-@pytest.mark.parametrize("activations", MODES)
+@pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, FP4])
 @pytest.mark.parametrize("m", [3, 300])
 def test_each_type_compiles(m, dtype, activations):

@@ -16,6 +16,7 @@ from tests.hopper.sample_plans import SAMPLE_PLANS, sample
 from tests.support import (
     CONTRACT,
     FLOATS,
+    TOLERANCES,
     Target,
     answer,
     assert_right,
@@ -40,16 +41,23 @@ def run(plan, gemm, x, weight, bias=None):
     return out
 
 
-@pytest.mark.parametrize("name", SAMPLE_PLANS)
-def test_each_kind_of_plan_meets_the_contract_on_ragged_shapes(name):
-    """With float32 output, which the planner never asks of `wgmma`, so that nothing hides."""
-    plan, gemm = sample(name, bias_dtype=torch.bfloat16, out_dtype=torch.float32)
+def modes_of(name):
+    return ["unquantized", "mxfp4"] if name.endswith("-16") else ["mxfp4", "fp8"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"), [(n, mode) for n in SAMPLE_PLANS for mode in modes_of(n)]
+)
+def test_each_kind_of_plan_meets_the_contract_on_ragged_shapes(name, mode):
+    """With float32 output, so that nothing hides."""
+    plan, gemm = sample(name, activations=mode, bias_dtype=torch.bfloat16, out_dtype=torch.float32)
     m, n, k = gemm.m, gemm.n, gemm.k
     for case, make in CONTRACT.items():
         x, w = make(HOPPER.randn(m, k), HOPPER.randn(n, k))
         weight, bias = mxfp4.pack(HOPPER.quantize(w)), HOPPER.randn(n)
         expected = answer(x, weight, bias, gemm.x.format)
-        assert relative_error(run(plan, gemm, x, weight, bias), expected) <= 1e-4, case
+        error = relative_error(run(plan, gemm, x, weight, bias), expected)
+        assert error <= (1e-3 if mode == "fp8" else 1e-4), case
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -77,6 +85,28 @@ def test_large_tiles_with_and_without_a_loop(tokens, k_blocks, cluster):
     assert_right(run(plan, gemm, x, weight), answer(x, weight))
 
 
+@pytest.mark.parametrize("mode", ["mxfp4", "fp8"])
+@pytest.mark.parametrize(
+    ("k_blocks", "cluster"), [(1, 1), (2, 1), (3, 1), (8, 1), (9, 1), (3, 2), (5, 3), (17, 4)]
+)
+def test_small_tiles_look_ahead_no_further_than_k(k_blocks, cluster, mode):
+    _, gemm = sample("persistent-parts", activations=mode)
+    plan, gemm = PersistentPlan(1, 128, 128, 8 * cluster, cluster), replace(gemm, k=128 * k_blocks)
+    x, weight = HOPPER.randn(gemm.m, gemm.k), HOPPER.weight(gemm.n, gemm.k)
+    assert_right(run(plan, gemm, x, weight), answer(x, weight, activations=mode), TOLERANCES[mode])
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "fp8"])
+@pytest.mark.parametrize("k", [8224, 14336, 25600, 28672, 53248, 65536])
+def test_a_long_token_is_staged_in_several_trips(k, mode):
+    """ptxas 13.0 once miscompiled the quantiser for only some numbers of trips."""
+    gemm = Gemm.dense(70, 64, k, torch.device("cuda", 0), activations=mode)
+    x, weight = spread(HOPPER.randn(gemm.m, k), 2), HOPPER.weight(gemm.n, k)
+    x[3] = spread(x[3], 20)
+    result = run(PersistentPlan(1, 80, 128, 4, 4), gemm, x, weight)
+    assert_right(result, answer(x, weight, activations=mode), TOLERANCES[mode])
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, FP4])
 @pytest.mark.parametrize("name", ["exact-tiled", "fused-cluster", "staged-cluster", "persistent"])
 def test_each_reader_of_activations_takes_each_type_on_ragged_shapes(name, dtype):
@@ -100,7 +130,14 @@ def test_16_bit_plans_round_no_weight_on_ragged_shapes(name, dtype):
 
 @pytest.mark.parametrize(
     "name",
-    ["staged-large", "persistent", "persistent-parts", "persistent-split", "persistent-split-four"],
+    [
+        "staged-large",
+        "persistent",
+        "persistent-parts",
+        "persistent-split",
+        "persistent-split-three",
+        "persistent-split-four",
+    ],
 )
 @pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16])
 def test_a_wide_row_changes_no_other_output_on_ragged_shapes(name, bias_dtype):
@@ -118,9 +155,21 @@ def test_a_wide_row_changes_no_other_output_on_ragged_shapes(name, bias_dtype):
     assert torch.equal(before, after)
 
 
-@pytest.mark.parametrize("token", [3, 64 * 33 + 5])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, FP4])
+def test_wide_tokens_of_each_type_on_ragged_shapes(dtype):
+    """Every third is wide, so both halves of each tile pass again. One is NaN."""
+    plan, gemm = sample("persistent", x_dtype=dtype, out_dtype=torch.bfloat16)
+    x = HOPPER.randn(gemm.m, gemm.k, dtype=torch.bfloat16 if dtype == FP4 else dtype)
+    x[::3], x[1, 40] = spread(x[::3], 10), torch.nan
+    x, weight = HOPPER.quantize(x) if dtype == FP4 else x, HOPPER.weight(gemm.n, gemm.k)
+    result, others = run(plan, gemm, x, weight), torch.arange(gemm.m) != 1
+    assert result[1].isnan().all()
+    assert_right(result[others], answer(x, weight)[others])
+
+
+@pytest.mark.parametrize("token", [3, 64 * 33 + 45])
 def test_a_wide_token_is_repaired_in_any_round(token):
-    """One CTA takes 35 tiles, which is more than the word that marks non-finite rounds has bits."""
+    """One CTA takes all 35 tiles, so its ring must stay in step after a further pass."""
     gemm = Gemm.dense(64 * 35, 128, 256, torch.device("cuda", 0), SHUFFLED)
     x, weight = HOPPER.randn(gemm.m, gemm.k), HOPPER.weight(gemm.n, gemm.k)
     x[token, :32] *= 2.0**-30

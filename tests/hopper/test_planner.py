@@ -1,5 +1,6 @@
 """What must hold of every plan. None of this needs a GPU."""
 
+import copy
 import math
 import random
 
@@ -8,11 +9,12 @@ import torch
 
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.hopper import planner
+from mxfp4._backends.hopper.budget import within_budget
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan
 from mxfp4._core.layouts import SHUFFLED
 from tests.hopper.sample_plans import SAMPLE_PLANS
-from tests.support import MODES, RANKED_SHAPES, TEST_SHAPES
+from tests.support import ALL_MODES, RANKED_SHAPES, TEST_SHAPES
 
 EXTREME_SHAPES = [
     (1, 1, 32),
@@ -61,7 +63,9 @@ def assert_covers_the_product(plan, gemm):
     if isinstance(plan, PersistentPlan):
         assert grid[0] <= plan.most_blocks
         assert plan.stages >= 3
-        assert gemm.k % (256 * plan.cluster_blocks) == 0 or plan.cluster_blocks == 1
+        grain = plan.split_grain(gemm.k)
+        assert plan.cluster_blocks == 1 or grain % 2 == 0
+        assert (plan.cluster_blocks - 1) * grain * 128 < gemm.k
         assert plan.output_tiles(gemm.m, gemm.n) < 1 << 31
         return
     assert token_tiles <= grid[0] // plan.cluster_blocks * grid[2] < token_tiles + grid[2]
@@ -75,7 +79,7 @@ def assert_covers_the_product(plan, gemm):
 @pytest.mark.parametrize("sms", [132, 114, 16])
 def test_every_shape_gets_a_plan_that_can_run(sms):
     for shape in RANKED_SHAPES + TEST_SHAPES + EXTREME_SHAPES + random_shapes(300):
-        for activations in MODES:
+        for activations in ALL_MODES:
             gemm = gemm_of(shape, activations=activations)
             plan = planner.choose(gemm, sms)
             assert_within_the_hardware(plan, gemm)
@@ -101,21 +105,60 @@ def test_each_kind_of_product_gets_cores_that_hold_it(shape):
         return getattr(planner.choose(gemm_of(shape, **options), H100_SMS), "value_bytes", None)
 
     assert value_bytes() == value_bytes(out_dtype=torch.float16) == 1
-    assert value_bytes(x_dtype=FP4) == value_bytes(x_dtype=torch.float32) == 1
+    assert (
+        value_bytes(x_dtype=FP4)
+        == value_bytes(x_dtype=torch.float32, out_dtype=torch.bfloat16)
+        == 1
+    )
     assert (
         value_bytes(activations="unquantized")
         == value_bytes(activations="unquantized", x_dtype=torch.float16)
         == 2
     )
-    assert value_bytes(out_dtype=torch.float32) is None
+    assert value_bytes(out_dtype=torch.float32) == 2
+    assert (
+        value_bytes(activations="fp8")
+        == value_bytes(activations="fp8", out_dtype=torch.float32)
+        == 1
+    )
     assert value_bytes(activations="unquantized", x_dtype=torch.float32) is None
 
 
-@pytest.mark.parametrize(("n", "k"), [(2880, 512), (4096, 4096), (28672, 8192)])
-def test_batch_sizes_share_a_few_kernels(n, k):
-    gemms = [gemm_of((m, n, k)) for m in range(1, 9000)]
-    kernels = {planner.choose(gemm, H100_SMS).program(gemm).kernels[-1] for gemm in gemms}
-    assert len(kernels) <= 36  # the docs say about 30
+def test_float32_sums_stay_off_cores_whose_truncation_would_show():
+    short, long = (gemm_of((64, 64, k), out_dtype=torch.float32) for k in (32768, 32800))
+    assert planner.choose(short, H100_SMS).value_bytes == 2
+    assert isinstance(planner.choose(long, H100_SMS), ExactPlan)
+
+
+@pytest.mark.parametrize("activations", ALL_MODES)
+@pytest.mark.parametrize(
+    ("n", "k"), [(2880, 512), (4096, 4096), (28672, 8192), (1280, 8192), (64, 2880), (512, 131072)]
+)
+def test_all_batch_sizes_share_a_few_kernels(n, k, activations):
+    batches = *range(1, 18), *range(18, 9000, 13), *range(9000, 100_000, 997)
+    gemms = [gemm_of((m, n, k), activations=activations) for m in batches]
+    programs = [planner.choose(gemm, H100_SMS).program(gemm) for gemm in gemms]
+    assert len({kernel for program in programs for kernel in program.kernels}) <= 24
+
+
+def test_the_budget_drops_the_kernels_that_are_missed_least():
+    times = [
+        {"a": 1.0, "b": 1.01},
+        {"a": 2.0, "b": 1.0},
+        {"b": 2.0, "c": 1.0, "never best": 1.1},
+        {"d": 1.0},
+    ]
+    assert within_budget(times, 4) == {"a", "b", "c", "d"}
+    assert within_budget(times, 3) == {"b", "c", "d"}
+    assert within_budget(times, 2) == {"b", "d"}
+
+
+def test_a_layout_that_the_kernels_do_not_know_is_refused():
+    other = copy.copy(SHUFFLED)
+    other.name = "other"
+    gemm = Gemm.dense(8, 64, 64, torch.device("cuda"), other)
+    with pytest.raises(ValueError, match="'other' layout"):
+        planner.choose(gemm, H100_SMS)
 
 
 def test_batches_in_a_tuning_bucket_are_offered_the_same_plans():

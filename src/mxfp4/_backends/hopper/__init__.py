@@ -26,10 +26,12 @@ _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
     "the split-K kernel": (SplitKPlan(1, 32, 64, False, 1, 1, 2, 2, 128), (70, 77, 1696)),
     "the 16-bit split-K kernel": (SplitKPlan(2, 32, 64, False, 2, 1, 4, 2, 128), (70, 77, 1696)),
     "the persistent kernel": (PersistentPlan(1, 256, 128, 4, 2), (300, 296, 1536)),
+    "the small persistent kernel": (PersistentPlan(1, 96, 128, 6, 3), (150, 100, 2880)),
     "the persistent kernel with no loop": (PersistentPlan(1, 256, 128, 2), (300, 296, 64)),
     "the 16-bit persistent kernel": (PersistentPlan(2, 256, 128, 2), (270, 165, 608)),
     "the exact kernel": (ExactPlan(32, 2, 4), (45, 70, 1184)),
 }
+_FP8_TRIALS = ("the fused kernel", "the small persistent kernel")
 
 
 class Hopper(GpuBackend[int]):
@@ -86,6 +88,9 @@ class Hopper(GpuBackend[int]):
             is_16_bit = getattr(plan, "value_bytes", 1) == 2
             gemm = Gemm.dense(*shape, device, activations="unquantized" if is_16_bit else "mxfp4")
             yield name, gemm, plan
+        for name in _FP8_TRIALS:
+            plan, shape = _TRIALS[name]
+            yield f"{name} in W4A8", Gemm.dense(*shape, device, activations="fp8"), plan
 
     def environment(self, device: torch.device) -> str:
         return f"{torch.cuda.get_device_name(device)}; NVRTC {nvrtc.version()}"

@@ -1,14 +1,19 @@
-"""The cost model: how long a plan is expected to take, in microseconds on the graph clock."""
+"""The cost model: how long a plan is expected to take, in microseconds."""
 
+import json
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 from mxfp4._backends.hopper.launches import WARP
 from mxfp4._backends.hopper.plans import (
+    FINE_GRAIN,
     MOST_WARPGROUPS,
+    MOST_WHOLE_TILE_TOKENS,
     WARPGROUP_THREADS,
     PersistentPlan,
     SplitKPlan,
+    TiledPlan,
 )
 from mxfp4._backends.hopper.staging import K_BLOCK
 from mxfp4._core.integers import ceil_div
@@ -17,6 +22,8 @@ H100_SMS = 132
 # How many clusters of each size an H100 runs at once, with a CTA an SM. A cluster must fit within
 # one GPC, so large ones leave SMs unused.
 H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
+
+COSTS_FILE = Path(__file__).with_name("costs.json")
 
 _K_BLOCK_FEATURE_BYTES = 68
 
@@ -57,85 +64,23 @@ class Costs(NamedTuple):
     persistent_launches: float
     persistent_cluster: float
     persistent_hbm_byte: float
+    persistent_stage_value: float
     tile_value: float
+    # For each of its k-blocks:
     persistent_k_block: float
-    persistent_token: float  # for each k-block
+    persistent_token: float
+    large_k_block: float  # these two instead, if the tile is too large to multiply whole
+    large_token: float
+    branches: float  # if the grain of its splits is fine
+    # For a tile that it splits:
     split: float
     split_value: float  # for each sum that a CTA sends
 
 
-# By the bytes of a value in a tile.
+# By the bytes of a value in a tile. benchmarks/fit_costs.py writes the file.
 COSTS = {
-    1: Costs(
-        fused_launch=0.127,
-        staged_launches=0.967,
-        stage_value=1.39e-06,
-        row_staging=0.194,
-        late_start=0.188,
-        ring_warp=0.0429,
-        weight_depth=0.00495,
-        split_scales=0.00522,
-        crowded=0.0492,
-        hbm_byte=2.15e-07,
-        in_flight=185.0,
-        tail=0.22,
-        wave=0.644,
-        cluster=0.683,
-        warp=0.0219,
-        cluster_sum=7.61e-05,
-        partial_sum=9.56e-05,
-        quantize_value=4.12e-05,
-        latency=0.215,
-        latency_token=0.000404,
-        warpgroup=0.044,
-        warpgroup_token=0.00134,
-        memory_latency=0.138,
-        copied_byte=7.22e-06,
-        per_token_scales=0.828,
-        persistent_launches=2.83,
-        persistent_cluster=0.302,
-        persistent_hbm_byte=2.25e-07,
-        tile_value=6.81e-05,
-        persistent_k_block=0.168,
-        persistent_token=0.00197,
-        split=1.3,
-        split_value=7.98e-05,
-    ),
-    2: Costs(
-        fused_launch=0.86,
-        staged_launches=1.44,
-        stage_value=2.28e-06,
-        row_staging=0,
-        late_start=0.01,
-        ring_warp=0.00195,
-        weight_depth=0.0242,
-        split_scales=0.00124,
-        crowded=0.0417,
-        hbm_byte=2.03e-07,
-        in_flight=673.0,
-        tail=0.0587,
-        wave=0.0162,
-        cluster=0.24,
-        warp=0.0343,
-        cluster_sum=0.000118,
-        partial_sum=7.7e-05,
-        quantize_value=4.44e-05,
-        latency=0.239,
-        latency_token=0.00122,
-        warpgroup=0.0762,
-        warpgroup_token=0.00129,
-        memory_latency=0.00705,
-        copied_byte=6.71e-06,
-        per_token_scales=1,
-        persistent_launches=3.01,
-        persistent_cluster=0.439,
-        persistent_hbm_byte=2.04e-07,
-        tile_value=1.56e-05,
-        persistent_k_block=0.23,
-        persistent_token=0.00302,
-        split=0.767,
-        split_value=0.000121,
-    ),
+    int(value_bytes): Costs(**constants)
+    for value_bytes, constants in json.loads(COSTS_FILE.read_text()).items()
 }
 
 
@@ -194,18 +139,22 @@ def _split_k(plan: SplitKPlan, m: int, n: int, k: int, sms: int, costs: Costs) -
 def _persistent(plan: PersistentPlan, m: int, n: int, k: int, costs: Costs) -> float:
     rounds, splits = plan.rounds(m, n)
     cluster, values = plan.cluster_blocks, plan.tokens * plan.features
-    k_block = costs.persistent_k_block + costs.persistent_token * plan.tokens
-    tile = ceil_div(k, K_BLOCK) * k_block + values * costs.tile_value
-    start = costs.persistent_launches + m * k * costs.stage_value
+    if plan.tokens <= MOST_WHOLE_TILE_TOKENS:
+        k_block = costs.persistent_k_block + costs.persistent_token * plan.tokens
+    else:
+        k_block = costs.large_k_block + costs.large_token * plan.tokens
+    k_blocks, grain = ceil_div(k, K_BLOCK), plan.split_grain(k)
+    k_block += costs.branches * (grain == FINE_GRAIN)
+    start = costs.persistent_launches + m * k * costs.persistent_stage_value
     start += (cluster > 1) * costs.persistent_cluster
     start += splits * (costs.split + values * (1 - 1 / cluster) * costs.split_value)
-    work = (rounds + splits / cluster) * tile
+    longest_split = ceil_div(k_blocks, grain * cluster) * grain
+    work = (rounds * k_blocks + splits * longest_split) * k_block
+    work += (rounds + splits / cluster) * values * costs.tile_value
     return start + _overlapped(work, _reading(n, k, costs.persistent_hbm_byte))
 
 
-def estimate(
-    plan: SplitKPlan | PersistentPlan, m: int, n: int, k: int, sms: int, costs: Costs
-) -> float:
+def estimate(plan: TiledPlan, m: int, n: int, k: int, sms: int, costs: Costs) -> float:
     if isinstance(plan, SplitKPlan):
         return _split_k(plan, m, n, k, sms, costs)
     return _persistent(plan, m, n, k, costs)

@@ -14,9 +14,19 @@ _ACTIVATIONS = "QQIII4x"
 
 
 class Staging(NamedTuple):
-    tile_tokens: int
-    max_scale_ctas: int
-    prefetches_weights: bool
+    scratch: int | str = 0
+    tile_tokens: int = 0
+    max_scale_ctas: int = 0
+    prefetches_weights: int = 0
+
+
+class Schedule(NamedTuple):
+    token_tiles: int = 0
+    whole_tiles: int = 0
+    last_group_reciprocal: int = 0
+
+
+_UNSTAGED, _UNSCHEDULED = Staging(), Schedule()
 
 
 def _activations(tokens: int, float32_carry: int) -> tuple[int | str, ...]:
@@ -24,13 +34,14 @@ def _activations(tokens: int, float32_carry: int) -> tuple[int | str, ...]:
     return "x", "x_scales", "row_bytes", tokens, carry << 16 | carry
 
 
-def gemm_operands(gemm: Gemm, staging: Staging | None = None) -> Arguments:
+def gemm_operands(
+    gemm: Gemm, staging: Staging = _UNSTAGED, schedule: Schedule = _UNSCHEDULED
+) -> Arguments:
     # The floor rule leaves values that are MXFP4 already as they are.
     carry = FP8_CARRY if gemm.x.format == "fp8" else RULE_CARRIES[gemm.x.rule or "floor"]
     weight = ("codes", "scales") if gemm.weight.is_shuffled else SHUFFLED_WEIGHT
-    staged = (STAGED, *map(int, staging)) if staging else (0, 0, 0, 0)
-    values = *_activations(gemm.m, carry), *weight, "out", "bias", *staged
-    return Arguments(values, f"={_ACTIVATIONS} QQ QQ QIII4x")
+    values = *_activations(gemm.m, carry), *weight, "out", "bias", *staging, *schedule
+    return Arguments(values, f"={_ACTIVATIONS} QQ QQ QIII4x III4x")
 
 
 def quantize_operands(rows: int, k: int, rule: Rule) -> Arguments:

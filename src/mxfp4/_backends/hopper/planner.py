@@ -2,12 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
 from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.hopper.budget import within_budget
 from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once, estimate
 from mxfp4._backends.hopper.launches import WARP, is_launchable
 from mxfp4._backends.hopper.plans import (
@@ -19,6 +21,7 @@ from mxfp4._backends.hopper.plans import (
     PersistentPlan,
     Plan,
     SplitKPlan,
+    TiledPlan,
 )
 from mxfp4._backends.hopper.staging import (
     FRAGMENT_TOKENS,
@@ -27,6 +30,10 @@ from mxfp4._backends.hopper.staging import (
     WARP_TILE,
 )
 from mxfp4._core.integers import ceil_div, round_up
+
+# The most kernels that a weight needs over all batch sizes, for one mode and set of types.
+KERNEL_BUDGET = 24
+_STAGING_KERNELS = 3  # stage_tiles, and stage_rows for few tokens and for many
 
 # wgmma.cuh has an instruction for each from 8 up. Fewer take part of a tile, in a fused kernel.
 _SPLIT_K_TOKENS = (1, 2, 4, 8, 16, 32, 48, 64, 80, 96, 128)
@@ -40,8 +47,8 @@ _MOST_REGISTERS = 224
 _LOOP_REGISTERS, _USUAL_REGISTERS = 72, 80  # beside those for sums: needed, and taken if free
 _MOST_FUSED_LANE_VALUES = 96  # activations wait in registers to be quantised
 
-_PERSISTENT_TOKENS = (64, 80, 96, 128, 144, 160, 176, 192, 208, 224, 256)
-_PERSISTENT_CLUSTERS = (1, 2, 4)
+_PERSISTENT_TOKENS = (64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
+_PERSISTENT_CLUSTERS = (1, 2, 3, 4)
 _PERSISTENT_FEATURES = 128
 _LEAST_PERSISTENT_TOKENS = 48
 # Beyond this gemm_split_k is not expected to win, and costing it would hold up each new M.
@@ -62,6 +69,13 @@ def planning_bucket(m: int) -> int:
 def tuning_bucket(m: int) -> int:
     """Eight to an octave from 128 up. Batches in a bucket are offered the same plans."""
     return round_up(planning_bucket(m), max(1, 1 << (m - 1).bit_length() >> 4))
+
+
+# Each small bucket has a kernel of its own, so that planning it need not look at the others.
+_SMALL_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64)
+_LARGE_BUCKETS = sorted({tuning_bucket(m) for m in range(80, 8192 + 1, _TOKEN_STEP)})
+# gemm_split_k has hundreds of plans. To save time, only those that win here serve a large bucket.
+_NOMINATING_BUCKETS = (80, 96, 128, 160, 256, 384, 512, 1024, 2048, 8192)
 
 
 def _for_occupancy(plan: SplitKPlan, k: int) -> SplitKPlan:
@@ -114,25 +128,70 @@ def _split_k_candidates(value_bytes: int, covering: int, k: int) -> tuple[SplitK
     return tuple(plans)
 
 
-def tiled_candidates(
-    value_bytes: int, m: int, n: int, k: int, sms: int
-) -> Iterator[SplitKPlan | PersistentPlan]:
+@functools.lru_cache(maxsize=256)
+def _persistent_candidates(value_bytes: int, k: int, sms: int) -> tuple[PersistentPlan, ...]:
+    plans = (
+        PersistentPlan(
+            value_bytes,
+            tokens,
+            _PERSISTENT_FEATURES,
+            clusters_at_once(cluster, sms) * cluster,
+            cluster,
+        )
+        for tokens, cluster in itertools.product(_PERSISTENT_TOKENS, _PERSISTENT_CLUSTERS)
+    )
+    return tuple(plan for plan in plans if plan.fits(k))
+
+
+def tiled_candidates(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iterator[TiledPlan]:
     persists = m >= _LEAST_PERSISTENT_TOKENS and k <= LONGEST_PER_TOKEN_SCALES_K
     if not persists or tuning_bucket(m) * n <= _MOST_SPLIT_K_OUTPUTS:
         covering = next((tokens for tokens in _SPLIT_K_TOKENS if tokens >= m), _SPLIT_K_TOKENS[-1])
         yield from _split_k_candidates(value_bytes, covering, k)
     if persists:
-        for tokens, cluster in itertools.product(_PERSISTENT_TOKENS, _PERSISTENT_CLUSTERS):
-            blocks = clusters_at_once(cluster, sms) * cluster
-            plan = PersistentPlan(value_bytes, tokens, _PERSISTENT_FEATURES, blocks, cluster)
-            if plan.fits(k):
-                yield plan
+        yield from _persistent_candidates(value_bytes, k, sms)
 
 
-@functools.lru_cache(maxsize=1024)
-def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> tuple[Plan, ...]:
-    candidates, costs = tiled_candidates(value_bytes, m, n, k, sms), COSTS[value_bytes]
-    return tuple(sorted(candidates, key=lambda plan: estimate(plan, m, n, k, sms, costs)))
+def _timer(value_bytes: int, m: int, n: int, k: int, sms: int) -> Callable[[TiledPlan], float]:
+    return functools.partial(estimate, m=m, n=n, k=k, sms=sms, costs=COSTS[value_bytes])
+
+
+@functools.lru_cache(maxsize=256)
+def _budgeted_plans(value_bytes: int, n: int, k: int, sms: int) -> dict[int, list[TiledPlan]]:
+    """For each large bucket, the plans that it may take unless it is tuned."""
+
+    def best(m: int) -> TiledPlan | None:
+        plans = tiled_candidates(value_bytes, m, n, k, sms)
+        return min(plans, key=_timer(value_bytes, m, n, k, sms), default=None)
+
+    nominees = set(map(best, _NOMINATING_BUCKETS))
+    offered, times = {}, []
+    for m in _LARGE_BUCKETS:
+        plans = tiled_candidates(value_bytes, m, n, k, sms)
+        offered[m] = [p for p in plans if isinstance(p, PersistentPlan) or p in nominees]
+        time_of, by_kernel = _timer(value_bytes, m, n, k, sms), dict[Hashable, float]()
+        for plan in offered[m]:
+            key = plan.kernel_key(k)
+            by_kernel[key] = min(time_of(plan), by_kernel.get(key, math.inf))
+        if by_kernel:
+            times.append(by_kernel)
+    kept = within_budget(times, KERNEL_BUDGET - _STAGING_KERNELS - len(_SMALL_BUCKETS))
+    return {m: [p for p in plans if p.kernel_key(k) in kept] for m, plans in offered.items()}
+
+
+@functools.lru_cache(maxsize=8192)
+def _default_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> TiledPlan | None:
+    plans: Iterable[TiledPlan] = tiled_candidates(value_bytes, m, n, k, sms)
+    if m not in _SMALL_BUCKETS:
+        plans = _budgeted_plans(value_bytes, n, k, sms)[min(tuning_bucket(m), _LARGE_BUCKETS[-1])]
+    return min(plans, key=_timer(value_bytes, m, n, k, sms), default=None)
+
+
+def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iterator[TiledPlan]:
+    if default := _default_tiled(value_bytes, m, n, k, sms):
+        yield default
+    others = (plan for plan in tiled_candidates(value_bytes, m, n, k, sms) if plan != default)
+    yield from sorted(others, key=_timer(value_bytes, m, n, k, sms))
 
 
 def _tile_value_bytes(gemm: Gemm) -> int | None:
@@ -159,7 +218,7 @@ def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:
 
 
 def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
-    """Every plan that can run the product, expected fastest first."""
+    """Every plan that can run the product, the default first, and then the expected fastest."""
     sizes = planning_bucket(gemm.m), gemm.n, gemm.k, sms
     if value_bytes := _tile_value_bytes(gemm):
         for plan in _ranked_tiled(value_bytes, *sizes):

@@ -1,5 +1,7 @@
 """The ways to run a product: each plan's kernels, grids and memory, as pure functions."""
 
+import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 from mxfp4._backends.gemm import Gemm
@@ -11,7 +13,7 @@ from mxfp4._backends.hopper.launches import (
     operand_macros,
     spread_over,
 )
-from mxfp4._backends.hopper.operands import gemm_operands
+from mxfp4._backends.hopper.operands import Schedule, gemm_operands
 from mxfp4._backends.hopper.staging import (
     FRAGMENT_TOKENS,
     K_BLOCK,
@@ -34,9 +36,17 @@ _WEIGHT_TABLE_BYTES = 16
 _WEIGHT_TABLES_BYTES = 256 * _WEIGHT_TABLE_BYTES
 _K_BLOCK_SCALE_BYTES = 64
 _BARRIER_BYTES = 8
+_SUM_BYTES = 4
 
 _RASTER_GROUP_TILES = 8
 _MOST_PERSISTENT_STAGES = 8
+_SHALLOW_STAGES = 4
+MOST_WHOLE_TILE_TOKENS = 144  # consumer.cuh multiplies more in parts
+FINE_GRAIN, _COARSE_GRAIN = 2, 4
+_LARGEST_TILE_TOKENS = 256
+# In one long block of code, ptxas moves these tiles' work about until it spills.
+_SPILLING_WITHOUT_BRANCHES = (208, 224)
+_MOST_SPLITS = 4
 # More would make the activations queue behind the weights.
 _PREFETCHED_K_BLOCKS = 2
 
@@ -77,11 +87,11 @@ class SplitKPlan:
     registers: int
     per_token_scales: bool = False  # as in Tiles
 
-    @property
+    @functools.cached_property
     def tiles(self) -> Tiles:
         return Tiles(self.value_bytes, max(self.tokens, FRAGMENT_TOKENS), self.per_token_scales)
 
-    @property
+    @functools.cached_property
     def warps(self) -> int:
         return self.cta_splits * self.features // WARP_TILE
 
@@ -109,6 +119,7 @@ class SplitKPlan:
         barriers = (2 * self.cta_splits * self.stages + 1) * _BARRIER_BYTES
         return stages + warp_buffers + receive_buffer + _WEIGHT_TABLES_BYTES + scales + barriers
 
+    @functools.lru_cache(maxsize=4096)  # noqa: B019  (plans are small values)
     def ctas_per_sm(self, k: int) -> int:
         by_registers = SM_REGISTERS // (self.warps * WARP * self.registers)
         return min(by_registers, SM_SHARED_BYTES // (self.shared_bytes(k) + CTA_RESERVED_BYTES))
@@ -122,6 +133,9 @@ class SplitKPlan:
             and (refills or self.split_k_blocks(k) <= self.stages)
             and self.shared_bytes(k) <= CTA_SHARED_BYTES
         )
+
+    def kernel_key(self, k: int) -> Hashable:
+        return self
 
     @property
     def _prefetched_k_blocks(self) -> int:
@@ -170,7 +184,7 @@ class PersistentPlan:
     most_blocks: int  # one for each SM that a cluster can use
     cluster_blocks: int = 1  # CTAs that split K for a tile of the last round
 
-    @property
+    @functools.cached_property
     def tiles(self) -> Tiles:
         return Tiles(self.value_bytes, self.tokens, per_token_scales=self.value_bytes == 1)
 
@@ -179,17 +193,37 @@ class PersistentPlan:
         weights = self.features // WARP_TILE * (_WARP_TILE_K_BLOCK_BYTES + _WARP_TILE_SCALE_BYTES)
         return self.tiles.padded_bytes() + weights + _BARRIER_BYTES
 
-    @property
+    @functools.cached_property
     def stages(self) -> int:
         # The receive buffer's barrier and the tables' alignment take up to one table more.
         room = CTA_SHARED_BYTES - _WEIGHT_TABLES_BYTES - _WEIGHT_TABLE_BYTES
         most = min(_MOST_PERSISTENT_STAGES, room // self._stage_bytes)
-        # E4M3 k-blocks take turns in two sets of registers.
-        return most - most % 2 if self.value_bytes == 1 else most
+        if self.value_bytes == 2:
+            return most
+        # E4M3 k-blocks take turns in two sets of registers. Large tiles gain nothing from a deep
+        # ring, and their loop is shorter with a shallow one.
+        return most - most % 2 if self.tokens <= MOST_WHOLE_TILE_TOKENS else _SHALLOW_STAGES
+
+    def split_grain(self, k: int) -> int:
+        """Splits of K start at multiples of this many k-blocks. If that is all, none does.
+
+        A coarser grain leaves fewer branches in the main loop. Where that gains little, one kernel
+        serves every size of cluster.
+        """
+        k_blocks = ceil_div(k, K_BLOCK)
+        if self.value_bytes == 1 and self.tokens in _SPILLING_WITHOUT_BRANCHES:
+            return FINE_GRAIN
+        if k_blocks <= _MOST_SPLITS * _COARSE_GRAIN or self.tokens == _LARGEST_TILE_TOKENS:
+            return k_blocks if self.cluster_blocks == 1 else FINE_GRAIN
+        return FINE_GRAIN if self.stages % _COARSE_GRAIN else _COARSE_GRAIN
+
+    def kernel_key(self, k: int) -> Hashable:
+        """Plans for one weight share their GEMM kernel if this is the same."""
+        return self.tokens, self.split_grain(k)
 
     def fits(self, k: int) -> bool:
-        """Whether K can be split evenly, between tiles of scales."""
-        return self.cluster_blocks == 1 or k % (2 * K_BLOCK * self.cluster_blocks) == 0
+        """Whether each CTA of a cluster can have some of K."""
+        return self.cluster_blocks <= ceil_div(k, self.split_grain(k) * K_BLOCK)
 
     def rounds(self, m: int, n: int) -> tuple[int, bool]:
         """How many whole tiles the busiest CTA takes, and whether a split one follows."""
@@ -200,6 +234,13 @@ class PersistentPlan:
     def output_tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.tokens) * ceil_div(n, self.features)
 
+    def _schedule(self, gemm: Gemm) -> Schedule:
+        token_tiles, tiles = ceil_div(gemm.m, self.tokens), self.output_tiles(gemm.m, gemm.n)
+        rounds, splits = self.rounds(gemm.m, gemm.n)
+        whole_tiles = rounds * self.most_blocks if splits else tiles
+        last_group = (token_tiles - 1) % _RASTER_GROUP_TILES + 1
+        return Schedule(token_tiles, whole_tiles, ceil_div(1 << 31, last_group))
+
     def program(self, gemm: Gemm) -> Program:
         cores = self.tiles.cores(gemm)
         ring_bytes = round_up(self.stages * self._stage_bytes + _BARRIER_BYTES, _WEIGHT_TABLE_BYTES)
@@ -207,9 +248,9 @@ class PersistentPlan:
         kernel = CudaKernel.of(
             "gemm_persistent",
             features=self.features,
-            cluster_blocks=self.cluster_blocks,
             prefetch_k_blocks=_PREFETCHED_K_BLOCKS,
             stages=self.stages,
+            split_grain=self.split_grain(gemm.k),
             shared_bytes=shared_bytes,
             cores=cores,
             tokens=self.tokens,
@@ -218,11 +259,14 @@ class PersistentPlan:
         wanted_ctas = self.output_tiles(gemm.m, gemm.n) * self.cluster_blocks
         grid = min(wanted_ctas, self.most_blocks), 1, 1
         threads = WARPGROUP_THREADS + self.features // WARP_TILE * WARP
+        # Only rescaled weights can leave sums to repair.
+        parked_bytes = (cores != "kBf16") * grid[0] * self.tokens * self.features * _SUM_BYTES
+        (staging,), scratch = self.tiles.program(gemm, self._schedule(gemm), parked_bytes)
         # CTAs of the two kernels never share an SM, so the first may take all its memory.
-        (staging,), scratch = self.tiles.program(gemm, finds_max_scales=cores != "kBf16")
         staging = spread_over(staging, self.most_blocks)
         launch = Launch(kernel, staging.arguments, grid, threads, shared_bytes, self.cluster_blocks)
         return Program((staging, launch), scratch)
 
 
-Plan = ExactPlan | SplitKPlan | PersistentPlan
+TiledPlan = SplitKPlan | PersistentPlan
+Plan = ExactPlan | TiledPlan

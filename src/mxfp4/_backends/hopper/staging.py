@@ -6,7 +6,7 @@ from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import TYPE_NAMES
 from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._backends.hopper.launches import WARP, input_macros
-from mxfp4._backends.hopper.operands import STAGED, Staging, gemm_operands
+from mxfp4._backends.hopper.operands import STAGED, Schedule, Staging, gemm_operands
 from mxfp4._core.integers import ceil_div, round_up
 from mxfp4._runtime.program import Launch, Program
 
@@ -61,32 +61,42 @@ class Tiles:
             return "kE4m3"
         return TYPE_NAMES[gemm.x.dtype] if gemm.x.format == "unquantized" else "kBf16"
 
-    def program(self, gemm: Gemm, finds_max_scales: bool = False) -> Program:
+    def program(
+        self,
+        gemm: Gemm,
+        schedule: Schedule | None = None,
+        parked_bytes: int = 0,
+    ) -> Program:
         """The staging kernel's launch. The GEMM takes the same arguments.
 
-        Any shared memory at all selects the GEMM's split of L1, so the two can share an SM.
+        gemm_persistent gives its `schedule`, and the scratch memory that it may park sums in.
         """
         tokens, warp_values = round_up(gemm.m, self.tokens), WARP * _LANE_VALUES
         if self.per_token_scales:
             trips = ceil_div(gemm.k, warp_values)
             wanted = _FEW_TOKENS_WARPS if gemm.m <= _FEW_TOKENS else _MANY_TOKENS_WARPS
             warps = max(min(trips, wanted), ceil_div(trips, _MOST_ROW_TRIPS))
-            name, ctas, shared_bytes = "stage_rows", tokens, _TOKEN_SCALE_BYTES * warps
+            name, ctas = "stage_rows", tokens
         else:
             name, warps = "stage_tiles", _TILE_WARPS
             ctas_along_k = ceil_div(gemm.k * FRAGMENT_TOKENS, warps * warp_values)
             ctas = tokens // FRAGMENT_TOKENS * ctas_along_k
-            shared_bytes = 2 * warps * warp_values if self.value_bytes == 2 else _TOKEN_SCALE_BYTES
         threads = warps * WARP
+        shared_bytes = warps * (warp_values * self.value_bytes + _TOKEN_SCALE_BYTES)
         kernel = CudaKernel.of(name, threads=threads, cores=self.cores(gemm), **input_macros(gemm))
 
         max_scale_warps = ceil_div(gemm.n, _MAX_SCALE_WARP_TILES * WARP_TILE) * _MAX_SCALE_SPLITS
+        finds_max_scales = schedule is not None and self.cores(gemm) != "kBf16"
         max_scale_ctas = finds_max_scales * ceil_div(max_scale_warps, warps)
-        staging = Staging(self.tokens, max_scale_ctas, _prefetches_weights(gemm))
-        grid = max_scale_ctas + ctas, 1, 1
-        launch = Launch(kernel, gemm_operands(gemm, staging), grid, threads, shared_bytes)
+        # Ahead of gemm_persistent, a prefetch holds the staging up by more than it saves.
+        prefetches = schedule is None and _prefetches_weights(gemm)
+        staging = Staging(STAGED, self.tokens, max_scale_ctas, int(prefetches))
+        operands = gemm_operands(gemm, staging, schedule or Schedule())
+        launch = Launch(kernel, operands, (max_scale_ctas + ctas, 1, 1), threads, shared_bytes)
 
         max_scales_bytes = ceil_div(gemm.n, WARP_TILE) * _WARP_TILE_MAX_SCALES_BYTES
-        tiles_bytes = tokens // self.tokens * ceil_div(gemm.k, K_BLOCK) * self.bytes
-        scratch_bytes = round_up(max_scales_bytes, _SWIZZLE_ATOM_BYTES) + tiles_bytes
+        has_wide_tokens = self.per_token_scales and gemm.x.format == "mxfp4"
+        tile_bytes = self.bytes + has_wide_tokens * self.tokens * K_BLOCK
+        tiles_bytes = tokens // self.tokens * ceil_div(gemm.k, K_BLOCK) * tile_bytes
+        scratch_bytes = round_up(max_scales_bytes, _SWIZZLE_ATOM_BYTES) + tiles_bytes + parked_bytes
         return Program((launch,), {STAGED: scratch_bytes})

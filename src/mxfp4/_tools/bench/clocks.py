@@ -63,7 +63,7 @@ def dram_copies_needed(weight_bytes: int) -> int:
     return ceil_div(_dram_bytes(), weight_bytes)
 
 
-def graph(calls: Sequence[Call]) -> float:
+def graph(calls: Sequence[Call], replays: int = _GRAPH_REPLAYS) -> float:
     """Median µs a call in one CUDA graph that makes every call in turn, as a server would."""
     calls = list(calls) * ceil_div(_LEAST_GRAPH_CALLS, len(calls))
     for call in calls:
@@ -74,10 +74,10 @@ def graph(calls: Sequence[Call]) -> float:
         for call in calls:
             call()
     captured.replay()
-    return statistics.median(_span(captured.replay) for _ in range(_GRAPH_REPLAYS)) / len(calls)
+    return statistics.median(_span(captured.replay) for _ in range(replays)) / len(calls)
 
 
-def in_model(products: Sequence[Product], x: Tensor) -> float:
+def in_model(products: Sequence[Product], x: Tensor, replays: int = _GRAPH_REPLAYS) -> float:
     """The µs that a product adds to a CUDA graph in which each one follows an RMS norm of x.
 
     On the graph clock a product can overlap its own previous call, which a model does not allow.
@@ -89,8 +89,8 @@ def in_model(products: Sequence[Product], x: Tensor) -> float:
         return lambda: product(norm())
 
     # As many norms as products, so that the cost of launching the graph cancels too.
-    norms_alone = graph([norm] * len(products))
-    return graph([after_norm(product) for product in products]) - norms_alone
+    norms_alone = graph([norm] * len(products), replays)
+    return graph([after_norm(product) for product in products], replays) - norms_alone
 
 
 def cold(call: Call) -> float:

@@ -1,7 +1,11 @@
 // The main loops of gemm_persistent's consumer warps. Each multiplies its warp tile (16 weight
 // rows) by a tile of tokens, over all of K or over its CTA's split of K.
+//
+// The FP8 tensor cores keep only 14 bits of a sum, so each k-block's sum is promoted: added to a
+// float32 total. Meanwhile, the other consumer warpgroup has the tensor cores.
 #pragma once
 
+#include "scheduler.cuh"
 #include "stage_ring.cuh"
 
 // The largest tiles fill the register file, and only this compiler is known not to spill them.
@@ -17,47 +21,64 @@ constexpr int part_tokens(int tokens, bool loops) {
   return kTunedCompiler && loops && Type::BIAS == Type::kNone ? 96 : 64;
 }
 
-template <int kTokens, int kCtaWarpTiles, int kStages, int kSplitKBlocks>
+template <int kTokens, int kCtaWarpTiles, int kStages>
 struct TileConsumer {
   using Ring = StageRing<kTokens, kCtaWarpTiles, kStages>;
   using Position = typename Ring::Position;
   static constexpr int kFragments = kTokens / kFragmentTokens;
   static constexpr bool kLoops = kNumKBlocks > kStages;
-  static constexpr int kPartTokens = part_tokens(kTokens, kLoops);
-  // Dequantising the next k-block only after this one's sums are promoted saves the registers of
-  // one set of weight fragments. It is also faster for the largest parts.
-  static constexpr bool kDequantizesLast = kPartTokens > 128 || (kTokens > 192 && !kTunedCompiler);
-  static constexpr int kPartFragments = kPartTokens / kFragmentTokens;
+  static constexpr int kPartFragments = part_tokens(kTokens, kLoops) / kFragmentTokens;
+  static constexpr bool kInPairs = kFormat == Format::kFp8;
+  static_assert(!kFp8Cores || kStages % 2 == 0, "k-blocks take turns in two sets of registers");
 
-  const Ring& ring;
+  Ring& ring;
   const typename Ring::Reader& reader;
   const WarpTile& warp_tile;
   const Dequantizer& dequantizer;
-  const u32 k_blocks;  // kNumKBlocks or kSplitKBlocks
+  const u32 first_k_block, k_blocks;
 
   // The token scales are applied here. The caller must still apply the weights' dequant scales.
   void multiply(float4 (&sums)[kFragments]) const {
     clear(sums);
     // Double-buffered: one set is dequantised while wgmma reads the other.
     WeightFragments weight_fragments[2];
-    float4 all_part_sums[kPartFragments] = {};
+    float4 part_sums[kPartFragments] = {};
     WeightKBlock weights = take({0, 0});
     weights.dequantize(0, weight_fragments[0]);
-    for_each_k_block([&](Position at) {
-      if constexpr (kFp8Cores) {
-        multiply_e4m3(at, weight_fragments, all_part_sums, sums);
-      } else {
-        multiply_16_bit(at, weights, weight_fragments, sums);
-      }
-    });
-
-    const u32 last_stage = (k_blocks - 1) % kStages;
-    if constexpr (kFp8Cores) {
-      TokenScales<kTokens>(ring.tile(last_stage) + subtile_bytes(kTokens)).apply(sums);
-    } else {
+    if constexpr (!kFp8Cores) {
+      for_each_k_block([&](Position at) { multiply_16_bit(at, weights, weight_fragments, sums); });
       wgmma_await(sums);
+    } else if constexpr (kPartFragments == kFragments) {
+      if (!is_last({0, 0})) weights = take({0, 1});
+      for_each_k_block(
+          [&](Position at) { multiply_whole(at, weights, weight_fragments, part_sums, sums); });
+      if (kInPairs && kNumKBlocks % 2) {
+        wgmma_await(part_sums);
+        if (k_blocks % 2) promote(part_sums, sums);
+      }
+    } else {
+      for_each_k_block([&](Position at) { multiply_parts(at, weight_fragments, part_sums, sums); });
     }
-    ring.release(last_stage);
+    if (kFp8Cores) TokenScales<kTokens>(ring.token_scales(last_stage())).apply(sums);
+    ring.release(last_stage());
+  }
+
+  // A further pass, over half of the tokens in bf16. Only wide tokens' sums mean anything.
+  void multiply_wide_tokens(float4 (&sums)[kFragments / 2]) const {
+    WeightKBlock weights = take<Cores::kBf16>({0, 0});
+#pragma unroll 1
+    for (Position at = {0, 0}; at.k_block() < k_blocks; at = at.next()) {
+      WeightFragments weight_fragments[2];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        weights.dequantize<Cores::kBf16>(i, weight_fragments[i]);
+        ring.template issue<Cores::kBf16>(sums, weight_fragments[i], at.stage,
+                                          i * subtile_bytes(kTokens / 2), true);
+      }
+      if (!is_last(at)) weights = take<Cores::kBf16>(at.next());
+      wgmma_await(sums);
+      ring.release(at.stage);
+    }
   }
 
  private:
@@ -76,49 +97,79 @@ struct TileConsumer {
   template <typename Step>
   void for_each_k_block(Step step) const {
 #pragma unroll 1
-    for (int round = 0; round < ceil_div(k_blocks, kStages); ++round) {
+    for (int round = 0;; ++round) {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
-        if (stage > 0 && is_last({round, stage - 1})) return;
         step(Position{round, stage});
+        if (is_last({round, stage})) return;
       }
     }
   }
 
-  // Only two stages can hold the last k-block (of all K, or of a split), so for the others this
-  // folds to false at compile time.
+  // A pass can end only at the end of a grain or of K. For most stages this therefore folds to
+  // false at compile time, which matters: a branch in every k-block would cost a tenth of the time.
   bool is_last(Position at) const {
-    return (at.stage == (kNumKBlocks - 1) % kStages || at.stage == (kSplitKBlocks - 1) % kStages) &&
-           at.k_block() == k_blocks - 1;
+    const int in_grain = (at.stage + 1) % kSplitGrain;
+    const bool can_end = !kMaySplit ? at.stage == (kNumKBlocks - 1) % kStages
+                                    : kStages % kSplitGrain || in_grain == 0 ||
+                                          in_grain == kNumKBlocks % kSplitGrain;
+    return can_end && at.k_block() == k_blocks - 1;
   }
 
+  u32 last_stage() const { return (k_blocks - 1) % kStages; }
+
+  template <Cores kFor = kCores>
   WeightKBlock take(Position at) const {
-    ring.await_full(at);
-    return Ring::weights(reader, at, warp_tile, dequantizer);
+    ring.await_full(at.stage);
+    return Ring::template weights<kFor>(reader, first_k_block, at, warp_tile, dequantizer);
   }
 
-  // The FP8 tensor cores keep only 14 bits of a sum, so each k-block's sum is promoted: added to a
-  // float32 total. Meanwhile, the other consumer warpgroup has the tensor cores.
-  template <int kFirstFragment = 0>
-  void multiply_e4m3(Position at, WeightFragments (&weight_fragments)[2],
-                     float4 (&all_part_sums)[kPartFragments], float4 (&sums)[kFragments]) const {
-    static_assert(!kFp8Cores || kStages % 2 == 0);
-    constexpr bool kLastPart = kFirstFragment + kPartFragments >= kFragments;
-    constexpr int kOwnFragments = kLastPart ? kFragments - kFirstFragment : kPartFragments;
-    auto& part_sums = reinterpret_cast<float4(&)[kOwnFragments]>(all_part_sums);
-    const Shared rows = ring.tile(at.stage) + subtile_bytes(kFirstFragment * kFragmentTokens);
-    issue_subtile_wgmmas(part_sums, weight_fragments[at.stage % 2], rows, hidden_false());
-    const bool takes_next = (kDequantizesLast ? kLastPart : kFirstFragment == 0) && !is_last(at);
-    WeightKBlock next;
-    if (takes_next) next = take(at.next());
-    if (takes_next && !kDequantizesLast) next.dequantize(0, weight_fragments[1 - at.stage % 2]);
-    wgmma_await(part_sums);
-    if (kLastPart && !is_last(at)) ring.release(at.stage);
+  template <int kFirstFragment = 0, int kOwnFragments>
+  static void promote(const float4 (&part_sums)[kOwnFragments], float4 (&sums)[kFragments]) {
 #pragma unroll
     for (int i = 0; i < kOwnFragments; ++i) add_at_once(sums[kFirstFragment + i], part_sums[i]);
-    if (takes_next && kDequantizesLast) next.dequantize(0, weight_fragments[1 - at.stage % 2]);
+  }
+
+  // A small tile's wgmmas are too short to hide the loads of the next k-block's weights, so these
+  // are taken a k-block earlier. W4A8's contract lets it promote only every second k-block.
+  void multiply_whole(Position at, WeightKBlock& next, WeightFragments (&weight_fragments)[2],
+                      float4 (&part_sums)[kFragments], float4 (&sums)[kFragments]) const {
+    const bool is_odd = at.stage % 2, continues = kInPairs && is_odd;
+    ring.issue(part_sums, weight_fragments[is_odd], at.stage, 0, continues || hidden_false());
+    if (continues) {
+      wgmma_await_all_but_one();
+      ring.release(at.stage - 1);
+    }
+    next.dequantize(0, weight_fragments[!is_odd]);
+    if (!is_last(at) && !is_last(at.next())) next = take(at.next().next());
+    if (kInPairs && !is_odd) return;
+    wgmma_await(part_sums);
+    if (!is_last(at)) ring.release(at.stage);
+    promote(part_sums, sums);
+  }
+
+  template <int kFirstFragment = 0>
+  void multiply_parts(Position at, WeightFragments (&weight_fragments)[2],
+                      float4 (&all_part_sums)[kPartFragments], float4 (&sums)[kFragments]) const {
+    // Dequantising the next k-block only after the last promotion is slower, but saves the
+    // registers of one set of weight fragments.
+    constexpr bool kDequantizesLast = kTokens > 192 && !kTunedCompiler;
+    constexpr bool kLastPart = kFirstFragment + kPartFragments >= kFragments;
+    constexpr int kOwnFragments = kLastPart ? kFragments - kFirstFragment : kPartFragments;
+    constexpr int kRows = subtile_bytes(kFirstFragment * kFragmentTokens);
+    auto& part_sums = reinterpret_cast<float4(&)[kOwnFragments]>(all_part_sums);
+    auto dequantize_next = [&] {
+      if (!is_last(at)) take(at.next()).dequantize(0, weight_fragments[1 - at.stage % 2]);
+    };
+    ring.issue(part_sums, weight_fragments[at.stage % 2], at.stage, kRows, hidden_false());
+    if (kFirstFragment == 0 && !kDequantizesLast) dequantize_next();
+    wgmma_await(part_sums);
+    if (kLastPart && !is_last(at)) ring.release(at.stage);
+    promote<kFirstFragment>(part_sums, sums);
     if constexpr (!kLastPart) {
-      multiply_e4m3<kFirstFragment + kOwnFragments>(at, weight_fragments, all_part_sums, sums);
+      multiply_parts<kFirstFragment + kOwnFragments>(at, weight_fragments, all_part_sums, sums);
+    } else if (kDequantizesLast) {
+      dequantize_next();
     }
   }
 
@@ -126,12 +177,11 @@ struct TileConsumer {
   // always in flight.
   void multiply_16_bit(Position at, WeightKBlock& weights, WeightFragments (&weight_fragments)[2],
                        float4 (&sums)[kFragments]) const {
-    issue_subtile_wgmmas(sums, weight_fragments[0], ring.tile(at.stage), true);
+    ring.issue(sums, weight_fragments[0], at.stage, 0, true);
     wgmma_await_all_but_one();
     if (at.k_block() > 0) ring.release((at.stage + kStages - 1) % kStages);
     weights.dequantize(1, weight_fragments[1]);
-    issue_subtile_wgmmas(sums, weight_fragments[1], ring.tile(at.stage) + subtile_bytes(kTokens),
-                         true);
+    ring.issue(sums, weight_fragments[1], at.stage, subtile_bytes(kTokens), true);
     if (!is_last(at)) weights = take(at.next());
     wgmma_await_all_but_one();
     weights.dequantize(0, weight_fragments[0]);

@@ -66,19 +66,21 @@ struct WeightKBlock {
   Table tables[2];
   Bf16Dequantizer bf16[2];
 
+  template <Cores kFor = kCores>
   void dequantize(int subtile, WeightFragments& weight_fragments) const {
-    constexpr int kSubtileWords = kBlockVectors / kSubtiles;
+    constexpr int kWordSteps = subtiles_for(kFor), kSubtileWords = kSubtileSteps / kWordSteps;
 #pragma unroll
     for (int i = 0; i < kSubtileWords; ++i) {
-      const Vector even = dequantize_word(0, subtile * kSubtileWords + i);
-      const Vector odd = dequantize_word(1, subtile * kSubtileWords + i);
+      const Vector even = dequantize_word<kFor>(0, subtile * kSubtileWords + i);
+      const Vector odd = dequantize_word<kFor>(1, subtile * kSubtileWords + i);
 #pragma unroll
-      for (int step = 0; step < kSubtiles; ++step) {
+      for (int step = 0; step < kWordSteps; ++step) {
         const Pair *e = even.pairs + 2 * step, *o = odd.pairs + 2 * step;
-        weight_fragments[i * kSubtiles + step] = {e[0], o[0], e[1], o[1]};
+        weight_fragments[i * kWordSteps + step] = {e[0], o[0], e[1], o[1]};
       }
     }
-    if (!kRescalesWeights && __any_sync(kAllLanes, bf16[0].has_excess() || bf16[1].has_excess())) {
+    if (kFor == Cores::kBf16 &&
+        __any_sync(kAllLanes, bf16[0].has_excess() || bf16[1].has_excess())) {
       const Pair even = bf16[0].excess(), odd = bf16[1].excess();
 #pragma unroll
       for (uint4& f : weight_fragments) {
@@ -91,12 +93,13 @@ struct WeightKBlock {
 
  private:
   // E4M3 fills only the first two registers.
+  template <Cores kFor>
   Vector dequantize_word(int feature, int index) const {
     const uint4 own = codes[feature];
     const u32 words[] = {own.x, own.y, own.z, own.w};
-    if (!kRescalesWeights) return bf16[feature].dequantize(words[index]);
+    if (kFor == Cores::kBf16) return bf16[feature].dequantize(words[index]);
     const uint2 bytes = tables[feature].dequantize(words[index]);
-    if (kFp8Cores) return {{bytes.x, bytes.y}};
+    if (kFor == Cores::kE4m3) return {{bytes.x, bytes.y}};
     constexpr u32 kFirstTwo = 0x1404, kLastTwo = 0x3424;
     return {{permute(bytes.x, 0, kFirstTwo), permute(bytes.x, 0, kLastTwo),
              permute(bytes.y, 0, kFirstTwo), permute(bytes.y, 0, kLastTwo)}};
@@ -138,12 +141,12 @@ class Dequantizer {
 
   // Gives a k-block its tables or bf16 scales. The even row's scale is byte 0 of `scales`, and the
   // odd row's is byte kOddByte.
-  template <int kOddByte>
+  template <int kOddByte, Cores kFor = kCores>
   void prepare(WeightKBlock& k_block, u32 scales) const {
     constexpr u32 kTableBack = u8(-int(sizeof(Table))), kFirstTwice = 0x4040, kNextByte = 0x0101;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (kRescalesWeights) {
+      if (kFor != Cores::kBf16) {
         k_block.tables[i] = shared_at<Table>(
             dot_bytes(scales, kTableBack << 8 * kOddByte * i, table_of_scale_0_[i]));
       } else {

@@ -2,34 +2,31 @@
 //
 //     warp 0         copies activations into the ring of stages (see stage_ring.cuh)
 //     warps 1, 2     copy weights into it
-//     warp 3         prefetches the first weights into L2, and exits
+//     warp 3         prefetches the first weights into L2 if their copies must wait, and exits
 //     warps 4 to 11  consumers: each multiplies a warp tile (16 weight rows) by the tile's tokens
 //
 // The copies run ahead into the next output tile while the consumers store this one. The first
 // warpgroup gives most of its registers to the other two. Operands that the FP8 rescale cannot hold
-// leave non-finite outputs. A CTA recomputes those only after its last tile, so that the main loop
-// keeps no registers for the fallback.
+// leave non-finite sums, which repair.cuh mends before the epilogue.
 #include "consumer.cuh"
 #include "epilogue.cuh"
 #include "exchange.cuh"
-#include "fallback.cuh"
-#include "scheduler.cuh"
-#include "scratch.cuh"
+#include "repair.cuh"
 
 constexpr int kTokens = TOKENS;
 constexpr int kFragments = kTokens / kFragmentTokens;
 constexpr int kCtaWarpTiles = 2 * kWarpgroupWarps;
 constexpr int kStages = STAGES;
-constexpr int kClusterCtas = CLUSTER_BLOCKS;
 constexpr int kConsumerThreads = kCtaWarpTiles * kWarpSize;
 constexpr int kThreads = kWarpgroupWarps * kWarpSize + kConsumerThreads;
 constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
 static_assert(FEATURES == kCtaWarpTiles * kWarpTileFeatures);
 
-using Scheduler = TileScheduler<kTokens, kCtaWarpTiles, kClusterCtas>;
-using Consumer = TileConsumer<kTokens, kCtaWarpTiles, kStages, Scheduler::kSplitKBlocks>;
+using Scheduler = TileScheduler<kTokens, kCtaWarpTiles>;
+using Consumer = TileConsumer<kTokens, kCtaWarpTiles, kStages>;
 using Ring = Consumer::Ring;
-using SplitSums = Exchange<kFragments, kCtaWarpTiles, kClusterCtas>;
+using SplitSums = Exchange<kFragments, kCtaWarpTiles>;
+using Repair = TileRepair<kTokens, kCtaWarpTiles>;
 using GemmEpilogue = Epilogue<Type::OUTPUT, Type::BIAS>;
 
 // Shared memory holds the ring, the split-K receive barrier and the dequantisation tables. The
@@ -40,105 +37,115 @@ static_assert(kTablesOffset + kTablesBytes <= SHARED_BYTES, "plans.py has an out
 // Only a CTA's last tile can be split along K, so the receive buffer can reuse the ring's memory.
 inline SplitSums split_sums(Shared base) {
   static_assert(SplitSums::kReceiveBufferBytes <= Ring::kStagesBytes);
-  return {base, base + Ring::kBytes, Scheduler::rank()};
+  return {base, base + Ring::kBytes};
 }
 
-inline bool owns(const Scheduler& tile, u32 fragment) {
-  return !tile.is_split() || SplitSums::owner(fragment) == Scheduler::rank();
+// Of a split tile, a CTA stores only its own run of fragments.
+inline GemmEpilogue epilogue_of(const Operands& operands, const Tile& tile, u32 warp_tile) {
+  u32 first = tile.token_tile * kTokens, end = operands.x.tokens;
+  if (tile.is_split()) {
+    const SplitSums::Run run;
+    first += run.first * kFragmentTokens;
+    end = min(end, first + run.size * kFragmentTokens);
+  }
+  return GemmEpilogue(operands, warp_tile, first, end);
 }
 
 inline void prefetch_first_weights(const Operands& operands) {
-  const Scheduler tile(operands);
-  if (!operands.staging.prefetches_weights && tile.running() && lane_index() < kCtaWarpTiles) {
-    const u32 k_blocks = min(tile.k_blocks(), PREFETCH_K_BLOCKS);
-    WarpTile(operands.weights, tile.first_warp_tile() + lane_index())
-        .prefetch(tile.first_k_block(), k_blocks, k_blocks);
+  const Tile tile = Scheduler(operands).next();
+  if (tile.exists && lane_index() < kCtaWarpTiles) {
+    const u32 k_blocks = min(tile.k_blocks, PREFETCH_K_BLOCKS);
+    WarpTile(operands.weights, tile.first_warp_tile + lane_index())
+        .prefetch(tile.first_k_block, k_blocks, k_blocks);
   }
 }
 
-// A producer works its addresses out before it waits for the staging kernel.
-inline void produce(const Operands& operands, Ring ring, u32 warp) {
+// Bit h says that half h of the tile's tokens takes a further pass (see repair.cuh).
+inline u32 wide_halves(const Operands& operands, const Tile& tile) {
+  return kStagesWideTokens ? halves_with_marks<kTokens>(operands, tile.token_tile) : 0;
+}
+
+inline void produce_activations(const Operands& operands, const Ring& ring, const Tile& tile) {
+  const u8* tiles = staged_tile(operands, kTokens, tile.token_tile, tile.first_k_block);
+  pin(tiles);  // worked out before the wait for the staging kernel
+  await_predecessor();
+  release_successor();
+  ring.copy_activations(tiles, tile.k_blocks);
 #pragma unroll 1
-  for (Scheduler tile(operands); tile.running(); tile.advance(), ring.finish_tile()) {
+  for (u32 halves = wide_halves(operands, tile); halves; halves &= halves - 1) {
+    const u32 rows = halves & 1 ? 0 : subtile_bytes(kTokens / 2);
+    const u32 token_tile = tile.token_tile, k_block = tile.first_k_block;
+    ring.copy_wide_activations(staged_tile(operands, kTokens, token_tile, k_block) + rows,
+                               second_subtile(operands, kTokens, token_tile, k_block) + rows,
+                               tile.k_blocks);
+  }
+}
+
+inline void produce_weights(const Operands& operands, const Ring& ring, const Tile& tile,
+                            u32 weight_warp) {
+  u32 passes = 1;
+#pragma unroll 1
+  for (u32 pass = 0; pass < passes; ++pass) {
+    u32 warp_tile = tile.first_warp_tile;
+    pin(warp_tile);
+    // E4M3 activations come from stage_rows, which lets this kernel launch only once the weights
+    // are safe to read. So there is no need to wait for it here.
+    if (!kFp8Cores) await_predecessor();
+    ring.copy_weights(operands.weights, warp_tile, weight_warp, tile.first_k_block, tile.k_blocks);
+    if (kStagesWideTokens) await_predecessor();
+    passes = 1 + __popc(wide_halves(operands, tile));
+  }
+}
+
+inline void produce(const Operands& operands, const Ring& ring, u32 warp) {
+  Scheduler scheduler(operands);
+#pragma unroll 1
+  for (Tile tile = scheduler.next(); tile.exists; tile = scheduler.next()) {
     if (warp == 0) {
-      const u8* tiles = staged_tile(operands, kTokens, tile.token_tile(), tile.first_k_block());
-      pin(tiles);
-      await_predecessor();
-      release_successor();
-      ring.copy_activations(tiles, tile.k_blocks());
+      produce_activations(operands, ring, tile);
     } else {
-      u32 warp_tile = tile.first_warp_tile();
-      pin(warp_tile);
-      // E4M3 activations come from stage_rows, which lets this kernel launch only once the weights
-      // are safe to read. So there is no need to wait for it here.
-      if (!kFp8Cores) await_predecessor();
-      ring.copy_weights(operands.weights, warp_tile, warp - 1, tile.first_k_block(),
-                        tile.k_blocks());
+      produce_weights(operands, ring, tile, warp - 1);
     }
   }
   ring.drain();
 }
 
-// A round is one of this CTA's output tiles. Rounds 32 apart share a bit of the mask, which costs
-// only a needless check of a tile.
-inline u32 round_bit(u32 round) { return 1 << round % 32; }
-
-// Returns the mask of the rounds in which this warp stored a non-finite sum.
-inline u32 consume(const Operands& operands, Shared base, u32 warp_tile_in_cta) {
+inline void consume(const Operands& operands, Shared base, u32 warp_tile_in_cta) {
   Ring ring(base);
 #pragma unroll
   for (int stage = 0; stage < kStages; ++stage) ring.release(stage);
   const Ring::Reader reader = ring.reader(warp_tile_in_cta);
-  Scheduler next(operands);
-  auto load_max_scales = [&] {
-    if (!kRescalesWeights || !next.running()) return uint4{};
+  const Repair repair(operands, warp_tile_in_cta, Ring::kNextNamedBarrier);
+  Scheduler scheduler(operands);
+  Tile tile = scheduler.next();
+  auto load_max_scales = [&](const Tile& of) {
+    if (!kRescalesWeights) return uint4{};
     return *staged_max_scales(operands,
-                              min(next.first_warp_tile() + warp_tile_in_cta, kNumWarpTiles - 1));
+                              min(of.first_warp_tile + warp_tile_in_cta, kNumWarpTiles - 1));
   };
   await_predecessor();
-  uint4 max_scales = load_max_scales();
-  u32 non_finite_rounds = 0;
+  uint4 max_scales = load_max_scales(tile);
 #pragma unroll 1
-  for (u32 round = 0; next.running(); ++round, ring.finish_tile()) {
-    const Scheduler tile = next;
+  while (tile.exists) {
     const Dequantizer dequantizer(max_over_splits(max_scales), base + kTablesOffset);
-    const u32 warp_tile = tile.first_warp_tile() + warp_tile_in_cta;
+    const u32 warp_tile = tile.first_warp_tile + warp_tile_in_cta;
+    const WarpTile weights(operands.weights, warp_tile);
+    const Consumer consumer{ring, reader, weights, dequantizer, tile.first_k_block, tile.k_blocks};
     float4 sums[kFragments];
-    Consumer{ring, reader, WarpTile(operands.weights, warp_tile), dequantizer, tile.k_blocks()}
-        .multiply(sums);
+    consumer.multiply(sums);
 
-    GemmEpilogue epilogue(operands, warp_tile, tile.first_token());
+    GemmEpilogue epilogue = epilogue_of(operands, tile, warp_tile);
     epilogue.load_bias();
-    next.advance();
-    max_scales = load_max_scales();
-    if constexpr (kClusterCtas > 1) {
-      if (tile.is_split()) split_sums(base).reduce(warp_tile_in_cta, sums);
+    const Tile next = scheduler.next();
+    max_scales = load_max_scales(next);
+    if constexpr (kRescalesWeights) {
+      const bool has_non_finite = repair.any(undo_rescale(sums, dequantizer));
+      if (__builtin_expect(has_non_finite, false)) repair.run(tile, consumer, sums);
     }
-    float4 total = {};
+    if (tile.is_split()) split_sums(base).reduce(warp_tile_in_cta, sums);
 #pragma unroll
-    for (int fragment = 0; fragment < kFragments; ++fragment) {
-      if (!owns(tile, fragment)) continue;
-      const float4 scaled = dequantizer.undo_rescale(sums[fragment]);
-      epilogue.store(fragment, scaled);
-      add_to(total, scaled);
-    }
-    if (needs_fallback(total)) non_finite_rounds |= round_bit(round);
-  }
-  return non_finite_rounds;
-}
-
-inline bool any_consumer(bool flag) {
-  return sync_threads_or(Ring::kNextNamedBarrier, kConsumerThreads, flag);
-}
-
-inline void run_fallback(const Operands& operands, u32 warp, u32 non_finite_rounds) {
-  Scheduler tile(operands);
-#pragma unroll 1
-  for (u32 round = 0; tile.running(); ++round, tile.advance()) {
-    if (!any_consumer(non_finite_rounds & round_bit(round))) continue;
-    recompute_tile<kFragments, kCtaWarpTiles, GemmEpilogue>(
-        operands, tile.first_warp_tile(), tile.first_token(), warp,
-        [&](u32 fragment) { return owns(tile, fragment); });
+    for (int i = 0; i < kFragments; ++i) epilogue.store(i, sums[i]);
+    tile = next;
   }
 }
 
@@ -147,20 +154,20 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(kSwizzleAtomBytes) u8 shared_memory[];
   const Shared base = shared_address(shared_memory);
   const u32 warp = warp_index();
-  if (kClusterCtas > 1 && threadIdx.x == 0) split_sums(base).init_barrier();
+  if (kMaySplit && cluster_ctas() > 1 && threadIdx.x == 0) split_sums(base).init_barrier();
   if (warp == 0) Ring(base).init_barriers();
   fill_tables<kThreads>(base + kTablesOffset, warp);
-  if (warp == kWarpgroupWarps - 1) prefetch_first_weights(operands);
   __syncthreads();
 
   if (warp < kWarpgroupWarps) {
     give_up_registers<kProducerRegisters>();
-    if (warp <= Ring::kWeightWarps) produce(operands, Ring(base), warp);
+    if (warp <= Ring::kWeightWarps) {
+      produce(operands, Ring(base), warp);
+    } else if (!kFp8Cores) {
+      prefetch_first_weights(operands);
+    }
   } else {
     take_registers<kConsumerRegisters>();
-    const u32 non_finite_rounds = consume(operands, base, warp - kWarpgroupWarps);
-    if (kRescalesWeights && __builtin_expect(any_consumer(non_finite_rounds), false)) {
-      run_fallback(operands, warp - kWarpgroupWarps, non_finite_rounds);
-    }
+    consume(operands, base, warp - kWarpgroupWarps);
   }
 }

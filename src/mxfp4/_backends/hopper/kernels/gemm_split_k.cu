@@ -123,12 +123,12 @@ inline void multiply(const Tiles& tiles, Stream& weights, const WarpWork& work, 
       if (kFp8Cores) take_next();
       const Shared tile = tiles.acquire(index, round, stage);
       if constexpr (kFp8Cores) {
-        issue_subtile_wgmmas(k_block_sums, weight_fragments[0], tile, false);
+        issue_subtile_wgmmas(k_block_sums, weight_fragments[0], tile, 0, false);
         promote(tiles.token_scales(index, stage), k_block_sums, sums);
       } else {
-        issue_subtile_wgmmas(sums, weight_fragments[0], tile, true);
+        issue_subtile_wgmmas(sums, weight_fragments[0], tile, 0, true);
         k_block_weights.dequantize(1, weight_fragments[kSubtiles - 1]);
-        issue_subtile_wgmmas(sums, weight_fragments[kSubtiles - 1], tile + subtile_bytes(kTokens),
+        issue_subtile_wgmmas(sums, weight_fragments[kSubtiles - 1], tile, subtile_bytes(kTokens),
                              true);
         take_next();
         wgmma_await(sums);
@@ -147,7 +147,7 @@ __noinline__ void run_fallback(const Operands& operands, u32 warp_tile, u32 firs
     float4& stored = shared_at<float4>(partials + fragment * kFragmentBytes);
     if (!needs_fallback(stored)) continue;
     recompute_sums(operands, warp_tile, first_token + fragment * kFragmentTokens, split.first,
-                   split.end(), stored);
+                   split.end(), &stored);
   }
 }
 
@@ -263,8 +263,11 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
     if (kEarlyWeights) weights.start(), weights.find_max_scales(base + memory::kTables);
     await_predecessor();
     release_successor();
+    // ptxas would hold these copies back until the weights' scales had arrived. Only the first goes
+    // ahead of the weights, which would otherwise queue behind them all.
+    tiles.start(0, 1);
     if (!kEarlyWeights) weights.start();
-    tiles.start();
+    tiles.start(1, kStages);
     epilogue.load_bias();
     if (!kEarlyWeights) weights.find_max_scales(base + memory::kTables);
     multiply(tiles, weights, work, [] {}, sums);
@@ -273,7 +276,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
   }
 
   const Shared partials = warp_buffer + lane_index() * sizeof(float4);
-  const bool has_non_finite = undo_rescale(sums, weights.dequantizer());
+  const bool has_non_finite = __any_sync(kAllLanes, undo_rescale(sums, weights.dequantizer()));
 #pragma unroll
   for (int i = 0; i < kFragments; ++i) shared_at<float4>(partials + i * kFragmentBytes) = sums[i];
   if (__builtin_expect(has_non_finite, false)) {

@@ -35,10 +35,18 @@ struct Staging {
   u32 prefetches_weights;  // whether the staging kernel brings all of them into L2
 };
 
+// For gemm_persistent's scheduler, which cannot afford to divide: see scheduler.cuh.
+struct Schedule {
+  u32 token_tiles;
+  u32 whole_tiles;            // the output tiles before the first that is split along K
+  u32 last_group_reciprocal;  // 2^31 / the token tiles in the last raster group, rounded up
+};
+
 // operands.py packs this field by field.
 struct Operands {
   Activations x;
   Weights weights;
   Output out;
   Staging staging;
+  Schedule schedule;
 };

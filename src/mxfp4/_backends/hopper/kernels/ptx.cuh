@@ -22,8 +22,9 @@ constexpr T ceil_div(T a, u32 b) {
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 inline u32 lane_index() { return threadIdx.x % kWarpSize; }
-// The shuffle tells the compiler that the result is the same across the warp.
-inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+// Tells the compiler that a value is the same across the warp.
+inline u32 uniform(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
+inline int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // True in one lane of the warp. Unlike with `lane == 0`, the compiler knows that only one lane
 // passes.
@@ -265,6 +266,24 @@ inline void copy_bulk(Shared to, const void* from, u32 bytes, Shared barrier) {
 }
 
 // ---- Clusters ----
+
+inline u32 cluster_ctas() {
+  u32 count;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(count));
+  return count;
+}
+
+inline u32 rank_in_cluster() {
+  u32 rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// count / cluster_ctas() for a cluster of up to 4, without the cost of dividing by a variable.
+inline u32 per_cluster_cta(u32 count) {
+  const u32 ctas = cluster_ctas();
+  return ctas == 3 ? count / 3 : count >> ctas / 2;
+}
 
 inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed.aligned;"); }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }

@@ -99,13 +99,16 @@ class ActivationRescale {
     return __uint_as_float((max_scale_ - fields(kLargestE2m1Exponent + kRescaleExponent)) << 16);
   }
 
+  bool fits(BlockScale scale) const {
+    return max_scale_ < kCeiling &&
+           (max_scale_ - scale.exponent <= fields(kLargestScaleGap) || scale.largest == 0);
+  }
+
   // Quantises vectors of one MX block to MXFP4, and writes them as rescaled E4M3, four to a word.
   template <int kVectors>
   void encode(const Vector (&vectors)[kVectors], BlockScale scale,
               u32 (&words)[2 * kVectors]) const {
     const Pair scale_gap = max_scale_ - scale.exponent;
-    const bool fits =
-        max_scale_ < kCeiling && (scale_gap <= fields(kLargestScaleGap) || scale.largest == 0);
     const Rounder round(kCeiling - max_scale_,
                         fields(kMaxScaleField) - min(scale_gap, fields(kLargestScaleGap)));
     auto rescaled = [&](Pair x) {
@@ -121,7 +124,7 @@ class ActivationRescale {
       words[i] = permute(first << kMantissaGap, second << kMantissaGap, kHighBytes) |
                  (permute(first, second, kHighBytes) & kByteSigns);
     }
-    if (!fits) words[0] = kE4m3Nans;  // one NaN makes the whole sum NaN
+    if (!fits(scale)) words[0] = kE4m3Nans;  // one NaN makes the whole sum NaN
   }
 
  private:

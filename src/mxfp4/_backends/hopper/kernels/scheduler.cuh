@@ -12,46 +12,57 @@
 
 #include "weights.cuh"
 
-template <int kTokens, int kCtaWarpTiles, int kClusterCtas>
+// Splits of K start at multiples of this many k-blocks, and so between scale tiles.
+constexpr int kSplitGrain = SPLIT_GRAIN;
+constexpr bool kMaySplit = kSplitGrain < kNumKBlocks;
+static_assert(!kMaySplit || kSplitGrain % kScaleTileKBlocks == 0);
+
+// An output tile, and the part of K that this CTA sums for it.
+struct Tile {
+  bool exists = false;
+  u32 token_tile = 0, first_warp_tile = 0, first_k_block = 0, k_blocks = kNumKBlocks;
+
+  bool is_split() const { return k_blocks < kNumKBlocks; }
+};
+
+template <int kTokens, int kCtaWarpTiles>
 class TileScheduler {
  public:
-  static constexpr int kSplitKBlocks = kNumKBlocks / kClusterCtas;
-  static_assert(kClusterCtas == 1 || kBlocks % (kClusterCtas * kScaleTileBlocks) == 0,
-                "a split must fall between scale tiles");
+  explicit TileScheduler(const Operands& operands) : schedule_(operands.schedule) {}
 
-  explicit TileScheduler(const Operands& operands)
-      : token_tiles_(ceil_div(operands.x.tokens, kTokens)), work_index_(blockIdx.x) {
-    const u32 left_over = tiles() % gridDim.x;
-    const bool splits = kClusterCtas > 1 && left_over * kClusterCtas <= gridDim.x;
-    whole_tiles_ = tiles() - (splits ? left_over : 0);
+  Tile next() {
+    const u32 whole_tiles = schedule_.whole_tiles;
+    const bool is_split = kMaySplit && work_index_ >= whole_tiles;
+    const u32 index =
+        is_split ? whole_tiles + per_cluster_cta(work_index_ - whole_tiles) : work_index_;
+    work_index_ += gridDim.x;
+    if (index >= schedule_.token_tiles * kColumns) return {};
+
+    const u32 group_start = index / kGroupOutputTiles * kRasterGroupTiles;
+    const u32 group_tiles = min(kRasterGroupTiles, schedule_.token_tiles - group_start);
+    const u32 reciprocal = group_tiles < kRasterGroupTiles ? schedule_.last_group_reciprocal
+                                                           : (1u << 31) / kRasterGroupTiles;
+    const u32 in_group = index % kGroupOutputTiles, column = __umulhi(2 * in_group, reciprocal);
+    // Each column (a tile of features) starts one token tile further on, so that a wide token does
+    // not land on the same CTA in every round.
+    const u32 turned = in_group + column,
+              row = turned - __umulhi(2 * turned, reciprocal) * group_tiles;
+    Tile tile = {true, group_start + row, column * kCtaWarpTiles};
+    if (is_split) {
+      tile.first_k_block = split_start(rank_in_cluster());
+      tile.k_blocks = min(split_start(rank_in_cluster() + 1), kNumKBlocks) - tile.first_k_block;
+    }
+    return tile;
   }
-
-  bool running() const { return index() < tiles(); }
-  void advance() { work_index_ += gridDim.x; }
-
-  // Each column (a tile of features) starts one token tile further on, so that a token that needs
-  // the slow fallback does not land on the same CTA in every round.
-  u32 token_tile() const { return group_start() + (index_in_group() + column()) % group_tiles(); }
-  u32 first_token() const { return token_tile() * kTokens; }
-  u32 first_warp_tile() const { return column() * kCtaWarpTiles; }
-
-  static u32 rank() { return blockIdx.x % kClusterCtas; }
-  bool is_split() const { return kClusterCtas > 1 && work_index_ >= whole_tiles_; }
-  u32 first_k_block() const { return is_split() ? rank() * kSplitKBlocks : 0; }
-  u32 k_blocks() const { return is_split() ? kSplitKBlocks : kNumKBlocks; }
 
  private:
   static constexpr u32 kColumns = ceil_div(kNumWarpTiles, kCtaWarpTiles);
-  static constexpr u32 kRasterGroupTiles = 8;
+  static constexpr u32 kRasterGroupTiles = 8, kGroupOutputTiles = kRasterGroupTiles * kColumns;
 
-  u32 tiles() const { return token_tiles_ * kColumns; }
-  u32 index() const {
-    return is_split() ? whole_tiles_ + (work_index_ - whole_tiles_) / kClusterCtas : work_index_;
+  static u32 split_start(u32 rank) {
+    return per_cluster_cta(ceil_div(kNumKBlocks, kSplitGrain) * rank) * kSplitGrain;
   }
-  u32 group_start() const { return index() / (kRasterGroupTiles * kColumns) * kRasterGroupTiles; }
-  u32 group_tiles() const { return min(kRasterGroupTiles, token_tiles_ - group_start()); }
-  u32 index_in_group() const { return index() % (kRasterGroupTiles * kColumns); }
-  u32 column() const { return index_in_group() / group_tiles(); }
 
-  u32 token_tiles_, work_index_, whole_tiles_;
+  const Schedule& schedule_;
+  u32 work_index_ = blockIdx.x;
 };

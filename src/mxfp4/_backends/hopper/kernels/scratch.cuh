@@ -1,10 +1,13 @@
 // What a staging kernel (stage_tiles or stage_rows) leaves in scratch memory for the GEMM:
 //
 //     | max scales of warp tile 0, 1, ... | token tile 0: k-block 0, 1, ... | token tile 1 | ...
+//     | second subtiles of wide tokens, in the same order | parked sums of CTA 0, 1, ...
 //
 // The max scales are each weight row's largest scale byte, for each quarter of K. A warp tile's 16
 // rows are stored as eight uint4: one for every two rows, with a Pair for each quarter. Only
 // gemm_persistent needs them. tiles.cuh has the layout of the activation tiles.
+//
+// The second line is untouched unless some row is too wide for the rescale (see repair.cuh).
 #pragma once
 
 #include "dequantize.cuh"
@@ -29,19 +32,56 @@ inline u8* staged_tile(const Operands& operands, u32 tile_tokens, u32 token_tile
          (u64(token_tile) * kNumKBlocks + k_block) * tile_bytes(tile_tokens);
 }
 
-// ---- For the two staging kernels ----
+// stage_rows writes an MXFP4 token that is too wide for E4M3 in bf16, and marks it with a token
+// scale of NaN. Its row of the E4M3 tile holds the first subtile's, and the second is here.
+constexpr bool kStagesWideTokens = kFp8Cores && kFormat == Format::kMxfp4;
 
-template <int kSlots>
-inline void store_slots(u8* tile, u32 offset, const u32 (&slots)[kSlots]) {
-#pragma unroll
-  for (int slot = 0; slot < kSlots; ++slot) {
-    *reinterpret_cast<u32*>(tile + (offset ^ slot * kSlotBytes)) = slots[slot];
-  }
+inline u8* second_subtile(const Operands& operands, u32 tile_tokens, u32 token_tile, u32 k_block) {
+  return staged_tile(operands, tile_tokens, ceil_div(operands.x.tokens, tile_tokens), 0) +
+         (u64(token_tile) * kNumKBlocks + k_block) * subtile_bytes(tile_tokens);
 }
 
-inline void store_token_scale(u8* tile, u32 tile_tokens, u32 token, float token_scale) {
-  *reinterpret_cast<float*>(tile + subtile_bytes(tile_tokens) +
-                            token_scale_offset(tile_tokens, token)) = token_scale;
+inline u8* parking_space(const Operands& operands, u32 tile_tokens) {
+  const u32 token_tiles = kStagesWideTokens ? ceil_div(operands.x.tokens, tile_tokens) : 0;
+  return second_subtile(operands, tile_tokens, token_tiles, 0);
+}
+
+inline float& staged_token_scale(u8* tile, u32 tile_tokens, u32 token) {
+  return *reinterpret_cast<float*>(tile + subtile_bytes(tile_tokens) +
+                                   token_scale_offset(tile_tokens, token));
+}
+
+// ---- For the two staging kernels ----
+
+// Eight lanes share one token's k-block.
+constexpr int kStagedLaneVectors = 2;
+constexpr int kStagedLaneSlots = kStagedLaneVectors * kVectorSlots;
+constexpr int kRowLanes = kVectorsPerKBlock / kStagedLaneVectors;
+constexpr int kRowBytes = kSubtiles * kSubtileRowBytes;
+
+// Stores that k-block's row of each subtile, if `is_wanted`. A lane has one word of several slots,
+// so the words pass through shared memory, which turns scattered writes into whole cache lines.
+// `buffers` has kRowBytes for every eight threads, and the whole warp must call.
+inline void store_rows(u8* tile, u32 tile_tokens, u32 token, const u32 (&slots)[kStagedLaneSlots],
+                       Shared buffers, bool is_wanted) {
+  const u32 group = threadIdx.x / kRowLanes, lane = threadIdx.x % kRowLanes;
+  const Shared buffer = buffers + group * kRowBytes;
+  // A warp's four groups would otherwise write to the same banks.
+  const u32 swizzle = group % (kWarpSize / kRowLanes) * kSlotBytes;
+  const u32 offset = vector_offset(1, 0, lane * kStagedLaneVectors) ^ swizzle;
+#pragma unroll
+  for (int slot = 0; slot < kStagedLaneSlots; ++slot) {
+    shared_at<u32>(buffer + (offset ^ slot * kSlotBytes)) = slots[slot];
+  }
+  __syncwarp();
+  const Shared from = buffer + ((lane ^ token % kSubtileSlots) * kSlotBytes ^ swizzle);
+  u8* to = tile + token * kSubtileRowBytes + lane * kSlotBytes;
+#pragma unroll
+  for (int subtile = 0; subtile < kSubtiles; ++subtile) {
+    const uint4 slot = shared_at<uint4>(from + subtile * kSubtileRowBytes);
+    if (is_wanted) *reinterpret_cast<uint4*>(to + subtile * subtile_bytes(tile_tokens)) = slot;
+  }
+  __syncwarp();
 }
 
 // A staging kernel's first CTAs find the max scales. A warp takes a quarter of K for the two warp

@@ -34,21 +34,32 @@ class StageRing {
     __syncwarp();
   }
 
-  // A round is one pass through the ring. Every output tile starts at stage 0, so that an unrolled
+  // A round is one trip around the ring. Every pass along K starts at stage 0, so that an unrolled
   // round has constant addresses.
   struct Position {
     int round, stage;
 
     u32 k_block() const { return round * kStages + stage; }
-    Position next() const { return {round + (stage + 1) / kStages, (stage + 1) % kStages}; }
+    Position next() const {
+      return stage + 1 < kStages ? Position{round, stage + 1} : Position{round + 1, 0};
+    }
   };
-
-  void finish_tile() { ++tiles_done_; }
 
   // ---- For consumers ----
 
-  Shared tile(u32 stage) const { return base_ + stage * kStageBytes; }
-  void await_full(Position at) const { await_phase(full(at.stage), parity(at)); }
+  // Only a tile's last stage has them.
+  Shared token_scales(u32 stage) const { return tile(stage) + subtile_bytes(kTokens); }
+
+  // Issues the wgmmas of the subtile rows that start `offset` bytes into a stage.
+  template <Cores kOn = kCores, int kFragments>
+  void issue(float4 (&sums)[kFragments], const WeightFragments& weights, u32 stage, u32 offset,
+             bool accumulate) const {
+    issue_subtile_wgmmas<kOn>(sums, weights, base_, stage * kStageBytes + offset, accumulate);
+  }
+  void await_full(u32 stage) {
+    await_phase(full(stage), phases_ >> stage & 1);
+    phases_ ^= 1 << stage;
+  }
   void release(u32 stage) const { arrive_threads(kFirstNamedBarrier + stage, kEmptyThreads); }
 
   // Where a lane's weights lie in stage 0.
@@ -63,12 +74,15 @@ class StageRing {
     return {{codes, codes ^ kBlockBytes}, scales + WarpTile::share_offset()};
   }
 
-  static WeightKBlock weights(const Reader& reader, Position at, const WarpTile& warp_tile,
-                              const Dequantizer& dequantizer) {
+  // `first_k_block` is where the pass started, which is at the start of a scale tile.
+  template <Cores kFor = kCores>
+  static WeightKBlock weights(const Reader& reader, u32 first_k_block, Position at,
+                              const WarpTile& warp_tile, const Dequantizer& dequantizer) {
     const u32 offset = at.stage * kStageBytes;
-    const Pair scales = warp_tile.scales_of(shared_at<uint2>(reader.scales + offset), at.k_block());
+    const u32 k_block = first_k_block / kScaleTileKBlocks * kScaleTileKBlocks + at.k_block();
+    const Pair scales = warp_tile.scales_of(shared_at<uint2>(reader.scales + offset), k_block);
     WeightKBlock result;
-    dequantizer.prepare<2>(result, scales);
+    dequantizer.prepare<2, kFor>(result, scales);
 #pragma unroll
     for (int i = 0; i < 2; ++i) result.codes[i] = shared_at<uint4>(reader.codes[i] + offset);
     return result;
@@ -100,6 +114,21 @@ class StageRing {
     });
   }
 
+  // Both bf16 subtiles of half the tokens, which take the room of one E4M3 subtile.
+  void copy_wide_activations(const u8* first_rows, const u8* second_rows, u32 k_blocks) const {
+    constexpr u32 kRowsBytes = subtile_bytes(kTokens / 2);
+    for_each_position(k_blocks, [&](Position at) {
+      await_empty(at.stage);
+      if (elect_one()) {
+        arrive_expecting(full(at.stage), 2 * kRowsBytes);
+        copy_bulk(tile(at.stage), first_rows, kRowsBytes, full(at.stage));
+        copy_bulk(tile(at.stage) + kRowsBytes, second_rows, kRowsBytes, full(at.stage));
+      }
+      __syncwarp();
+      first_rows += tile_bytes(kTokens), second_rows += subtile_bytes(kTokens);
+    });
+  }
+
   // Warp tiles beyond the weight's last are filled with zeros.
   void copy_weights(const Weights& weights, u32 cta_warp_tile, u32 weight_warp, u32 first_k_block,
                     u32 k_blocks) const {
@@ -118,7 +147,7 @@ class StageRing {
     codes += first_k_block * kWarpTileKBlockBytes;
     scales += first_k_block / kScaleTileKBlocks * kScaleTileBytes;
     for_each_position(k_blocks, [&](Position at) {
-      const u32 k_block = at.k_block();
+      const u32 k_block = first_k_block + at.k_block();
       await_empty(at.stage);
 #pragma unroll
       for (int i = 0; i < kOwnWarpTiles; ++i) {
@@ -136,14 +165,8 @@ class StageRing {
  private:
   static constexpr int kEmptyThreads = (kCtaWarpTiles + kWeightWarps + 1) * kWarpSize;
 
+  Shared tile(u32 stage) const { return base_ + stage * kStageBytes; }
   Shared full(u32 stage) const { return base_ + kStagesBytes + stage * kBarrierBytes; }
-
-  // The phase of the stage's mbarrier. Only a CTA's last tile may be split along K, so each
-  // finished tile took all kNumKBlocks.
-  u32 parity(Position at) const {
-    const u32 uses_in_a_tile = kNumKBlocks / kStages + (at.stage < kNumKBlocks % kStages);
-    return (tiles_done_ * uses_in_a_tile + at.round) % 2;
-  }
 
   template <typename Action>
   static void for_each_position(u32 k_blocks, Action action) {
@@ -154,5 +177,5 @@ class StageRing {
   }
 
   Shared base_;
-  u32 tiles_done_ = 0;
+  u32 phases_ = 0;  // bit s is the next phase of stage s's mbarrier
 };

@@ -6,12 +6,16 @@
 
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kLaneVectors = 2;
+constexpr int kLaneVectors = kStagedLaneVectors;
 constexpr int kIterations = ceil_div(kNumKBlocks * kVectorsPerKBlock, kThreads* kLaneVectors);
+
+// Shared memory holds store_rows()'s buffers, and then a word for each warp.
+extern __shared__ __align__(kSwizzleAtomBytes)
+u8 shared_memory[];
 
 // The whole CTA must call.
 inline u32 max_across_cta(u32 value) {
-  extern __shared__ u32 of_warp[];
+  u32* of_warp = reinterpret_cast<u32*>(shared_memory + kThreads / kRowLanes * kRowBytes);
   value = __reduce_max_sync(kAllLanes, value);
   if (lane_index() == 0) of_warp[threadIdx.x / kWarpSize] = value;
   __syncthreads();
@@ -25,6 +29,44 @@ inline void await_operands() {
   release_successor();
 }
 
+inline u32 first_vector(int iteration) {
+  return (iteration * kThreads + threadIdx.x) * kLaneVectors;
+}
+
+inline bool is_inside(int iteration) {
+  return (iteration + 1) * kThreads <= kNumKBlocks * kRowLanes ||
+         first_vector(iteration) < kNumKBlocks * kVectorsPerKBlock;
+}
+
+// See second_subtile(). The input is read again, so that this rare path needs few registers.
+inline void stage_wide_token(const Operands& operands, u32 token) {
+  const u32 tile_tokens = operands.staging.tile_tokens;
+  const u32 token_tile = token / tile_tokens, token_in_tile = token % tile_tokens;
+#pragma unroll 1
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    Vector vectors[kLaneVectors];
+    VectorReader<Type::INPUT>(operands.x, kBlocks, token, first_vector(iteration)).read(vectors);
+    u32 slots[kLaneVectors * vector_slots(Cores::kBf16)];
+    to_slots<Cores::kBf16>(vectors, operands.x.rule_carry, slots);
+    if (!is_inside(iteration)) return;
+
+    const u32 k_block = first_vector(iteration) / kVectorsPerKBlock,
+              vector = first_vector(iteration) % kVectorsPerKBlock;
+    u8* tile = staged_tile(operands, tile_tokens, token_tile, k_block);
+    if (vector == 0)
+      staged_token_scale(tile, tile_tokens, token_in_tile) = __uint_as_float(kFp32Nan);
+    u32 offset = vector_offset<Cores::kBf16>(tile_tokens, token_in_tile, vector);
+    if (offset >= subtile_bytes(tile_tokens)) {
+      offset -= subtile_bytes(tile_tokens);
+      tile = second_subtile(operands, tile_tokens, token_tile, k_block);
+    }
+#pragma unroll
+    for (int slot = 0; slot < kSubtileSlots; ++slot) {
+      *reinterpret_cast<u32*>(tile + (offset ^ slot * kSlotBytes)) = slots[slot];
+    }
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads)
     stage_rows(const __grid_constant__ Operands operands) {
   const Staging& staging = operands.staging;
@@ -34,9 +76,6 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   u32 token_in_tile = token % staging.tile_tokens;
   u8* tiles = staged_tile(operands, staging.tile_tokens, token / staging.tile_tokens, 0);
   pin(token_in_tile), pin(tiles);
-  auto first_vector = [](int iteration) {
-    return (iteration * kThreads + threadIdx.x) * kLaneVectors;
-  };
   VectorReader<Type::INPUT> readers[kIterations];
 #pragma unroll
   for (int iteration = 0; iteration < kIterations; ++iteration) {
@@ -65,12 +104,18 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Fp8Quantizer quantizer(largest, operands.x.rule_carry);
   const ActivationRescale<GapLimit::kWithSubnormals> rescale(largest);
   const float token_scale = kIsFp8 ? quantizer.token_scale() : rescale.token_scale();
+  if constexpr (kStagesWideTokens) {
+    bool fits = true;
+#pragma unroll
+    for (const BlockScale& scale : scales) fits &= rescale.fits(scale);
+    if (!__syncthreads_and(fits)) return stage_wide_token(operands, token);
+  }
 
 #pragma unroll
   for (int iteration = 0; iteration < kIterations; ++iteration) {
     const u32 k_block = first_vector(iteration) / kVectorsPerKBlock,
               vector = first_vector(iteration) % kVectorsPerKBlock;
-    if (k_block >= kNumKBlocks) break;
+    if (!__any_sync(kAllLanes, is_inside(iteration))) break;
     u32 slots[kLaneVectors * kVectorSlots];
     if (kIsFp8) {
       quantizer.encode(vectors[iteration], slots);
@@ -78,7 +123,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
       rescale.encode(vectors[iteration], scales[iteration], slots);
     }
     u8* tile = tiles + k_block * tile_bytes(staging.tile_tokens);
-    store_slots(tile, vector_offset(staging.tile_tokens, token_in_tile, vector), slots);
-    if (vector == 0) store_token_scale(tile, staging.tile_tokens, token_in_tile, token_scale);
+    store_rows(tile, staging.tile_tokens, token_in_tile, slots, shared_address(shared_memory),
+               is_inside(iteration));
+    if (is_inside(iteration) && vector == 0) {
+      staged_token_scale(tile, staging.tile_tokens, token_in_tile) = token_scale;
+    }
   }
 }

@@ -3,39 +3,12 @@
 #include "activations.cuh"
 #include "scratch.cuh"
 
-constexpr int kLaneVectors = 2;
-constexpr int kLaneSlots = kLaneVectors * kVectorSlots;
-constexpr int kLanesPerKBlock = kVectorsPerKBlock / kLaneVectors;
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
 // The first CTAs find the weights' max scales. Each of the others takes 8 tokens over a few
 // k-blocks.
-constexpr int kKBlocksPerCta = kThreads / (kFragmentTokens * kLanesPerKBlock);
+constexpr int kKBlocksPerCta = kThreads / (kFragmentTokens * kRowLanes);
 constexpr int kCtasAlongK = ceil_div(kNumKBlocks, kKBlocksPerCta);
-
-// A warp's rows of a subtile are contiguous. Gathering them in shared memory turns scattered
-// 16-byte writes into whole cache lines. That pays only for 16-bit values.
-inline void store_as_lines(u8* tile, u32 tile_tokens, u32 token, u32 vector,
-                           const u32 (&slots)[kLaneSlots]) {
-  extern __shared__ __align__(kSwizzleAtomBytes) u8 shared_memory[];
-  const Shared buffer =
-      shared_address(shared_memory) + threadIdx.x / (kFragmentTokens * kLanesPerKBlock) *
-                                          kSubtiles * subtile_bytes(kFragmentTokens);
-  const u32 offset = vector_offset(kFragmentTokens, token % kFragmentTokens, vector);
-#pragma unroll
-  for (int slot = 0; slot < kLaneSlots; ++slot) {
-    shared_at<u32>(buffer + (offset ^ slot * kSlotBytes)) = slots[slot];
-  }
-  __syncwarp();
-  const u32 in_row = threadIdx.x % kLanesPerKBlock * kSlotBytes;
-#pragma unroll
-  for (int subtile = 0; subtile < kSubtiles; ++subtile) {
-    const u32 from =
-        subtile * subtile_bytes(kFragmentTokens) + token % kFragmentTokens * kSubtileRowBytes;
-    const u32 to = subtile * subtile_bytes(tile_tokens) + token * kSubtileRowBytes;
-    *reinterpret_cast<uint4*>(tile + to + in_row) = shared_at<uint4>(buffer + from + in_row);
-  }
-}
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     stage_tiles(const __grid_constant__ Operands operands) {
@@ -46,11 +19,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
             tile_tokens = operands.staging.tile_tokens;
   if (blockIdx.x < max_scale_ctas) return stage_max_scales<kWarps>(operands, await_predecessor);
   const u32 cta = blockIdx.x - max_scale_ctas;
-  const u32 token =
-      cta / kCtasAlongK * kFragmentTokens + threadIdx.x / kLanesPerKBlock % kFragmentTokens;
+  const u32 token = cta / kCtasAlongK * kFragmentTokens + threadIdx.x / kRowLanes % kFragmentTokens;
   const u32 k_block =
-      cta % kCtasAlongK * kKBlocksPerCta + threadIdx.x / (kLanesPerKBlock * kFragmentTokens);
-  const u32 vector = threadIdx.x % kLanesPerKBlock * kLaneVectors;
+      cta % kCtasAlongK * kKBlocksPerCta + threadIdx.x / (kRowLanes * kFragmentTokens);
+  const u32 vector = threadIdx.x % kRowLanes * kStagedLaneVectors;
   const VectorReader<kTileInput> reader(operands.x, kBlocks, token,
                                         k_block * kVectorsPerKBlock + vector);
 
@@ -60,19 +32,15 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   prefetch_weights(operands);
   u32 token_in_tile = token % tile_tokens;
   u8* tile = staged_tile(operands, tile_tokens, token / tile_tokens, k_block);
-  u32 offset = vector_offset(tile_tokens, token_in_tile, vector);
-  pin(tile), pin(offset), pin(token_in_tile);
+  pin(tile), pin(token_in_tile);
   await_predecessor();
   if (kNumKBlocks % kKBlocksPerCta && k_block >= kNumKBlocks) return;
 
-  Vector vectors[kLaneVectors];
+  Vector vectors[kStagedLaneVectors];
   reader.read(vectors);
-  u32 slots[kLaneSlots];
+  u32 slots[kStagedLaneSlots];
   const float token_scale = to_slots(vectors, operands.x.rule_carry, slots);
-  if (kFp8Cores) {
-    store_slots(tile, offset, slots);
-  } else {
-    store_as_lines(tile, tile_tokens, token_in_tile, vector, slots);
-  }
-  if (kFp8Cores && vector == 0) store_token_scale(tile, tile_tokens, token_in_tile, token_scale);
+  extern __shared__ __align__(kSwizzleAtomBytes) u8 shared_memory[];
+  store_rows(tile, tile_tokens, token_in_tile, slots, shared_address(shared_memory), true);
+  if (kFp8Cores && vector == 0) staged_token_scale(tile, tile_tokens, token_in_tile) = token_scale;
 }

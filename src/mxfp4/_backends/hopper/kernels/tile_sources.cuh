@@ -116,7 +116,9 @@ class StagedTiles {
         split_(split),
         stages_(stages),
         barriers_(barriers),
-        is_leader_(is_leader) {}
+        is_leader_(is_leader) {
+    pin(source_);
+  }
 
   void init_barriers() const {
     if (is_leader_ && lane_index() < kStages) {
@@ -126,10 +128,11 @@ class StagedTiles {
     }
   }
 
-  void start() const {
+  // Fills a range of stages for the first time.
+  void start(int first_stage, int end_stage) const {
     if (is_leader_ && elect_one()) {
 #pragma unroll
-      for (int stage = 0; stage < kStages; ++stage) {
+      for (int stage = first_stage; stage < end_stage; ++stage) {
         if (split_.has(stage)) fetch(0, stage);
       }
     }

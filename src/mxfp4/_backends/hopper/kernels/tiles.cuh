@@ -26,9 +26,13 @@ constexpr Type kTileInput = kFormat == Format::kUnquantized ? Type::kBf16 : Type
 constexpr int kSlotBytes = 16;
 constexpr int kSubtileSlots = 8;
 constexpr int kSubtileRowBytes = kSubtileSlots * kSlotBytes;
-constexpr int kSubtiles = kFp8Cores ? 1 : 2;
+constexpr int subtiles_for(Cores cores) { return cores == Cores::kE4m3 ? 1 : 2; }
+constexpr int kSubtiles = subtiles_for(kCores);
 constexpr int kSubtileSteps = 4;  // each wgmma takes two slots
-constexpr int kVectorSlots = kSubtiles * kSubtileSlots / kBlockVectors;
+constexpr int vector_slots(Cores cores) {
+  return subtiles_for(cores) * kSubtileSlots / kBlockVectors;
+}
+constexpr int kVectorSlots = vector_slots(kCores);
 
 constexpr int subtile_bytes(int tokens) { return tokens * kSubtileRowBytes; }
 constexpr int tile_bytes(int tokens) {
@@ -39,8 +43,9 @@ constexpr int padded_tile_bytes(int tokens) {
 }
 
 // Where a vector's first word lies in a tile. Its word s is at that offset ^ s * kSlotBytes.
+template <Cores kFor = kCores>
 inline u32 vector_offset(u32 tokens, u32 token, u32 vector) {
-  const u32 slot = vector % kBlockVectors * kVectorSlots;
+  const u32 slot = vector % kBlockVectors * vector_slots(kFor);
   return slot / kSubtileSlots * subtile_bytes(tokens) + token * kSubtileRowBytes +
          (slot ^ token) % kSubtileSlots * kSlotBytes + vector / kBlockVectors * sizeof(u32);
 }
@@ -58,15 +63,15 @@ inline u32 token_scale_offset(u32 tokens, u32 token) {
 // Converts a lane's vectors of one token's k-block into the words that it stores, one for each
 // slot. Returns the token scale for that k-block, which is 1 for 16-bit tiles. The whole warp must
 // call.
-template <int kVectors>
+template <Cores kFor = kCores, int kVectors>
 inline float to_slots(Vector (&vectors)[kVectors], Pair rule_carry,
-                      u32 (&slots)[kVectors * kVectorSlots]) {
-  if constexpr (kFp8Cores && kFormat == Format::kFp8) {
+                      u32 (&slots)[kVectors * vector_slots(kFor)]) {
+  if constexpr (kFor == Cores::kE4m3 && kFormat == Format::kFp8) {
     const Fp8Quantizer quantizer(
         max_across_lanes<1, kVectorsPerKBlock / kVectors>(largest_magnitude(vectors)), rule_carry);
     quantizer.encode(vectors, slots);
     return quantizer.token_scale();
-  } else if constexpr (kFp8Cores) {
+  } else if constexpr (kFor == Cores::kE4m3) {
     const BlockScale scale = BlockScale::of(vectors, rule_carry);
     const ActivationRescale<GapLimit::kNormals> rescale(
         max_across_lanes<kBlockVectors / kVectors, kVectorsPerKBlock / kVectors>(scale.exponent));
@@ -75,12 +80,12 @@ inline float to_slots(Vector (&vectors)[kVectors], Pair rule_carry,
   } else {
     round_in_place(vectors, rule_carry);
 #pragma unroll
-    for (int slot = 0; slot < kVectors * kVectorSlots; ++slot) {
+    for (int slot = 0; slot < kVectors * vector_slots(kFor); ++slot) {
       // Bf16Dequantizer pairs weights that lie four apart along K, so activations must match.
       constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
-      const Pair* pairs = vectors[slot / kVectorSlots].pairs;
-      const int i = slot % kVectorSlots;
-      slots[slot] = kCores == Cores::kFp16
+      const Pair* pairs = vectors[slot / vector_slots(kFor)].pairs;
+      const int i = slot % vector_slots(kFor);
+      slots[slot] = kFor == Cores::kFp16
                         ? pairs[i]
                         : permute(pairs[i / 2], pairs[i / 2 + 2], i % 2 ? kHighHalves : kLowHalves);
     }
@@ -137,17 +142,16 @@ using WeightFragments = uint4[kSubtileSteps];
 // and then spill.
 inline bool hidden_false() { return blockDim.y > 1; }
 
-// Issues the wgmmas of one subtile, for its tokens from address `rows` on. Unless they are to
+// Issues the wgmmas of one subtile, for its tokens from `base + offset` on. Unless they are to
 // accumulate, the sums are overwritten.
-template <int kFragments>
+template <Cores kOn = kCores, int kFragments>
 inline void issue_subtile_wgmmas(float4 (&sums)[kFragments], const WeightFragments& weights,
-                                 Shared rows, bool accumulate) {
-  constexpr int kDescriptorStep = 2 * kSlotBytes >> 4;
-  const u64 descriptor = swizzled_tile_descriptor(rows);
+                                 Shared base, u32 offset, bool accumulate) {
   wgmma_begin();
 #pragma unroll
   for (int i = 0; i < kSubtileSteps; ++i) {
-    wgmma<kCores>(sums, weights[i], descriptor + i * kDescriptorStep, accumulate || i > 0);
+    wgmma<kOn>(sums, weights[i], swizzled_tile_descriptor(base, offset + 2 * kSlotBytes * i),
+               accumulate || i > 0);
   }
   wgmma_commit();
 }

@@ -5,12 +5,13 @@
 
 constexpr int kSwizzleAtomBytes = 1024;  // 8 rows of 128 bytes
 
-// Describes a K-major tile in shared memory under the 128-byte swizzle.
-inline u64 swizzled_tile_descriptor(Shared address) {
+// Describes a K-major tile in shared memory under the 128-byte swizzle. With a constant `offset`
+// kept apart from `base`, each descriptor costs one addition.
+inline u64 swizzled_tile_descriptor(Shared base, u32 offset) {
   constexpr u64 kAtomStride = u64(kSwizzleAtomBytes >> 4) << 32;
   constexpr u64 kSwizzle128 = u64(1) << 62;
   constexpr u32 kAddressField = 0x3FFF;
-  return (address >> 4 & kAddressField) | kAtomStride | kSwizzle128;
+  return ((base >> 4 & kAddressField) + (offset >> 4)) | kAtomStride | kSwizzle128;
 }
 
 inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -38,9 +39,12 @@ enum class Cores { kE4m3, kBf16, kFp16 };
 #define SUMS_8(i) "+f"(sums[i].x), "+f"(sums[i].y), "+f"(sums[i].z), "+f"(sums[i].w)
 #define SUMS_16(i) SUMS_8(i), SUMS_8(i + 1)
 #define SUMS_32(i) SUMS_16(i), SUMS_16(i + 2)
-#define SUMS_48(i) SUMS_32(i), SUMS_16(i + 4)
-#define SUMS_64(i) SUMS_48(i), SUMS_16(i + 6)
-#define SUMS_80(i) SUMS_64(i), SUMS_16(i + 8)
+#define SUMS_40(i) SUMS_32(i), SUMS_8(i + 4)
+#define SUMS_48(i) SUMS_40(i), SUMS_8(i + 5)
+#define SUMS_56(i) SUMS_48(i), SUMS_8(i + 6)
+#define SUMS_64(i) SUMS_56(i), SUMS_8(i + 7)
+#define SUMS_72(i) SUMS_64(i), SUMS_8(i + 8)
+#define SUMS_80(i) SUMS_72(i), SUMS_8(i + 9)
 #define SUMS_88(i) SUMS_80(i), SUMS_8(i + 10)
 #define SUMS_96(i) SUMS_88(i), SUMS_8(i + 11)
 #define SUMS_104(i) SUMS_96(i), SUMS_8(i + 12)
@@ -56,9 +60,12 @@ enum class Cores { kE4m3, kBf16, kFp16 };
 #define NAMES_8 "%6,%7,%8,%9"
 #define NAMES_16 NAMES_8 ",%10,%11,%12,%13"
 #define NAMES_32 NAMES_16 ",%14,%15,%16,%17,%18,%19,%20,%21"
-#define NAMES_48 NAMES_32 ",%22,%23,%24,%25,%26,%27,%28,%29"
-#define NAMES_64 NAMES_48 ",%30,%31,%32,%33,%34,%35,%36,%37"
-#define NAMES_80 NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45"
+#define NAMES_40 NAMES_32 ",%22,%23,%24,%25"
+#define NAMES_48 NAMES_40 ",%26,%27,%28,%29"
+#define NAMES_56 NAMES_48 ",%30,%31,%32,%33"
+#define NAMES_64 NAMES_56 ",%34,%35,%36,%37"
+#define NAMES_72 NAMES_64 ",%38,%39,%40,%41"
+#define NAMES_80 NAMES_72 ",%42,%43,%44,%45"
 #define NAMES_88 NAMES_80 ",%46,%47,%48,%49"
 #define NAMES_96 NAMES_88 ",%50,%51,%52,%53"
 #define NAMES_104 NAMES_96 ",%54,%55,%56,%57"
@@ -89,8 +96,11 @@ enum class Cores { kE4m3, kBf16, kFp16 };
 DEFINE_WGMMA(8)
 DEFINE_WGMMA(16)
 DEFINE_WGMMA(32)
+DEFINE_WGMMA(40)
 DEFINE_WGMMA(48)
+DEFINE_WGMMA(56)
 DEFINE_WGMMA(64)
+DEFINE_WGMMA(72)
 DEFINE_WGMMA(80)
 DEFINE_WGMMA(88)
 DEFINE_WGMMA(96)
