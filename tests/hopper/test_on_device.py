@@ -238,6 +238,17 @@ def test_operands_written_by_the_kernel_just_before(plan, m):
         assert_right(result, answer(x, weight, bias, gemm.x.format), tolerance=2e-3)
 
 
+def test_a_refill_does_not_overtake_the_loads_of_token_scales():
+    """With HBM saturated, loads of shared memory lag. Unfenced, a third of these calls are wrong."""
+    plan = SplitKPlan(1, 16, 128, False, 1, 2, 8, 4, 128)
+    gemm = Gemm.dense(16, 28672, 8192, torch.device("cuda", 0))
+    x = spread(HOPPER.randn(gemm.m, gemm.k), 2)
+    weight = mxfp4.pack(HOPPER.quantize(torch.randn(gemm.n, gemm.k, device="cuda")))
+    results = torch.stack([run(plan, gemm, x, weight) for _ in range(100)])
+    assert (results == results[0]).all()
+    assert_right(results[0], answer(x, weight))
+
+
 @pytest.mark.parametrize(("m", "k"), [(4, 512), (16, 4096), (256, 1536)])
 def test_a_chain_of_layers_reuses_its_buffers(m, k):
     weights = [mxfp4.pack(HOPPER.quantize(HOPPER.randn(k, k) / k**0.5)) for _ in range(4)]

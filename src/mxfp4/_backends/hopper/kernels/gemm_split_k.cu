@@ -43,7 +43,7 @@ static_assert(KSplit::kShortest > 0);
 static_assert(kRounds == 1 || (kStages > 1 && kStages % kWeightDepth == 0));
 
 using Fused = FusedTiles<KSplit, kTokens, kLiveTokens, kSplitThreads>;
-using Staged = StagedTiles<KSplit, kTokens, kStages, kSplitThreads>;
+using Staged = StagedTiles<KSplit, kTokens, kStages, kSplitThreads, kFp8Cores && !kPerTokenScales>;
 using Stream = WeightStream<KSplit, kWeightDepth>;
 using GemmEpilogue = Epilogue<Type::OUTPUT, Type::BIAS>;
 

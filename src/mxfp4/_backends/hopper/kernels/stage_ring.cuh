@@ -105,6 +105,7 @@ class StageRing {
       const bool last = at.k_block() == k_blocks - 1;
       const u32 bytes = last ? tile_bytes(kTokens) : kSubtiles * subtile_bytes(kTokens);
       await_empty(at.stage);
+      if (kFp8Cores && last) fence_async_proxy();  // after the loads of the last tile's scales
       if (elect_one()) {
         arrive_expecting(full(at.stage), bytes);
         copy_bulk(tile(at.stage), tiles, bytes, full(at.stage));

@@ -104,7 +104,8 @@ class FusedTiles {
 
 // A staging kernel has written the tiles, and the split's first warp (the leader) copies them in
 // through a ring. The split's k-block number round * kStages + stage passes through that stage.
-template <typename SplitType, int kTokens, int kStages, int kSplitThreads>
+// kLoadsScales says whether the main loop reads each stage's token scales.
+template <typename SplitType, int kTokens, int kStages, int kSplitThreads, bool kLoadsScales>
 class StagedTiles {
  public:
   static constexpr int kBytes = kStages * padded_tile_bytes(kTokens);
@@ -154,6 +155,8 @@ class StagedTiles {
     stage = (stage + kStages - 1) % kStages;
     if (round >= 0 && is_refilled(round, stage) && is_leader_) {
       await_phase(empty(stage), round & 1);
+      // A warp's arrival can overtake its loads, and without this so could the copy.
+      if (kLoadsScales) fence_async_proxy();
       if (elect_one()) fetch(round + 1, stage);
       __syncwarp();
     }
