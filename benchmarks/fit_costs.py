@@ -57,7 +57,7 @@ REPLAYS = 3
 # Only the order of a shape's plans matters, so most of the error that they share is forgiven.
 FORGIVEN = 0.8
 NOISE = 0.03  # larger errors count linearly
-PULL_TO_CURRENT = 0.03  # holds constants that the times do not determine
+PULL_TO_CURRENT = 0.1  # holds constants that the times do not determine
 
 Times = dict[Shape, dict[TiledPlan, float]]
 

@@ -239,7 +239,7 @@ def test_operands_written_by_the_kernel_just_before(plan, m):
 
 
 def test_a_refill_does_not_overtake_the_loads_of_token_scales():
-    """With HBM saturated, loads of shared memory lag. Unfenced, a third of these calls are wrong."""
+    """With HBM saturated, shared memory loads lag. Unfenced, a third of these calls are wrong."""
     plan = SplitKPlan(1, 16, 128, False, 1, 2, 8, 4, 128)
     gemm = Gemm.dense(16, 28672, 8192, torch.device("cuda", 0))
     x = spread(HOPPER.randn(gemm.m, gemm.k), 2)
