@@ -43,7 +43,7 @@ _MOST_PERSISTENT_STAGES = 8
 _SHALLOW_STAGES = 4
 MOST_WHOLE_TILE_TOKENS = 144  # consumer.cuh multiplies more in parts
 FINE_GRAIN, _COARSE_GRAIN = 2, 4
-_LARGEST_TILE_TOKENS = 256
+_MOST_LATENCY_BOUND_TOKENS, _LARGEST_TILE_TOKENS = 112, 256
 # In one long block of code, ptxas moves these tiles' work about until it spills.
 _SPILLING_WITHOUT_BRANCHES = (208, 224)
 _MOST_SPLITS = 4
@@ -211,10 +211,15 @@ class PersistentPlan:
         serves every size of cluster.
         """
         k_blocks = ceil_div(k, K_BLOCK)
-        if self.value_bytes == 1 and self.tokens in _SPILLING_WITHOUT_BRANCHES:
+        is_e4m3, is_short = self.value_bytes == 1, k_blocks <= _MOST_SPLITS * _COARSE_GRAIN
+        if is_e4m3 and self.tokens in _SPILLING_WITHOUT_BRANCHES:
             return FINE_GRAIN
-        if k_blocks <= _MOST_SPLITS * _COARSE_GRAIN or self.tokens == _LARGEST_TILE_TOKENS:
-            return k_blocks if self.cluster_blocks == 1 else FINE_GRAIN
+        is_largest = self.tokens == _LARGEST_TILE_TOKENS
+        is_small = is_e4m3 and self.tokens <= _MOST_LATENCY_BOUND_TOKENS
+        if self.cluster_blocks == 1 and (is_short or is_largest or is_small):
+            return k_blocks
+        if is_short or is_largest:
+            return FINE_GRAIN
         return FINE_GRAIN if self.stages % _COARSE_GRAIN else _COARSE_GRAIN
 
     def kernel_key(self, k: int) -> Hashable:
