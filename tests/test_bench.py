@@ -192,7 +192,7 @@ def test_the_in_model_clock_takes_off_the_norms(monkeypatch):
     """On this clock a norm takes 3 µs, and a product 5."""
     x, seen = 7 * torch.randn(4, 64), []
 
-    def graph(calls):
+    def graph(calls, replays):
         before = len(seen)
         for call in calls:
             call()

@@ -187,7 +187,9 @@ def _hard_operands(
     """Scales that cancel, a NaN on each side that meets only zeros, and NaN as padding."""
     m, n, k, layout = gemm.m, gemm.n, gemm.k, gemm.weight.layout
     factors = _powers_of_two(-spread, spread, k // BLOCK).repeat_interleave(BLOCK)
-    x, w = _normal(m, k, generator) * factors, _normal(n, k, generator) / factors
+    x, w = _normal(m, k, generator), _normal(n, k, generator) / factors
+    if gemm.x.format != "fp8":  # which lets a kernel keep or flush a token's tiniest values
+        x *= factors
     x[1, 0] = w[1, BLOCK] = torch.nan
     x[0, BLOCK : 2 * BLOCK] = w[0, :BLOCK] = 0
     plain = _REFERENCE.quantize(w.float(), "even")
