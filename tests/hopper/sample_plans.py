@@ -17,7 +17,7 @@ SAMPLE_PLANS = {
     "fused-four-tokens": (SplitKPlan(1, 4, 64, True, 1, 1, 4, 2, 128), (6, 70, 1376)),
     "staged": (SplitKPlan(1, 32, 64, False, 1, 1, 2, 2, 128), (300, 77, 1696)),
     "staged-splits": (SplitKPlan(1, 48, 64, False, 4, 1, 3, 3, 112, True), (70, 90, 3104)),
-    "staged-cluster": (SplitKPlan(1, 64, 128, False, 2, 2, 4, 2, 112), (70, 200, 4128)),
+    "staged-cluster": (SplitKPlan(1, 32, 128, False, 2, 2, 4, 2, 112), (70, 200, 4128)),
     "staged-large": (SplitKPlan(1, 128, 128, False, 1, 1, 4, 4, 224, True), (130, 150, 2592)),
     # So few CTAs that each takes several tiles.
     "persistent": (PersistentPlan(1, 128, 128, 2), (130, 165, 1312)),

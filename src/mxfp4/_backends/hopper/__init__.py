@@ -18,7 +18,7 @@ from mxfp4._runtime.program import Launch, Program
 
 _CAPABILITY = (9, 0)
 # The releases of NVRTC whose builds have passed the tests on real hardware.
-_PROVEN_COMPILERS = ("13.0",)
+_PROVEN_COMPILERS = ("12.8", "13.0")
 
 # Each main loop and each staging kernel. ptxas once miscompiled the largest tile on a short K.
 _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {

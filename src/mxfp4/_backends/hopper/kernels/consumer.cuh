@@ -37,7 +37,8 @@ struct TileConsumer {
   const Dequantizer& dequantizer;
   const u32 first_k_block, k_blocks;
 
-  // The token scales are applied here. The caller must still apply the weights' dequant scales.
+  // The token scales are applied here. The caller must still apply the weights' dequant scales, and
+  // release_last_stage().
   void multiply(float4 (&sums)[kFragments]) const {
     clear(sums);
     // Double-buffered: one set is dequantised while wgmma reads the other.
@@ -60,8 +61,9 @@ struct TileConsumer {
       for_each_k_block([&](Position at) { multiply_parts(at, weight_fragments, part_sums, sums); });
     }
     if (kFp8Cores) TokenScales<kTokens>(ring.token_scales(last_stage())).apply(sums);
-    ring.release(last_stage());
   }
+
+  void release_last_stage() const { ring.release(last_stage()); }
 
   // A further pass, over half of the tokens in bf16. Only wide tokens' sums mean anything.
   void multiply_wide_tokens(float4 (&sums)[kFragments / 2]) const {

@@ -138,8 +138,9 @@ inline void consume(const Operands& operands, Shared base, u32 warp_tile_in_cta)
     epilogue.load_bias();
     const Tile next = scheduler.next();
     max_scales = load_max_scales(next);
+    const bool has_non_finite = kRescalesWeights && repair.any(undo_rescale(sums, dequantizer));
+    consumer.release_last_stage();
     if constexpr (kRescalesWeights) {
-      const bool has_non_finite = repair.any(undo_rescale(sums, dequantizer));
       if (__builtin_expect(has_non_finite, false)) repair.run(tile, consumer, sums);
     }
     if (tile.is_split()) split_sums(base).reduce(warp_tile_in_cta, sums);
