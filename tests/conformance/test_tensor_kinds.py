@@ -177,12 +177,15 @@ def test_a_tangent_is_not_dropped(function, operands):
             function(forward_ad.make_dual(x, x))
 
 
-def test_a_gradient_is_not_dropped_after_a_call_without_one(function, operands):
+def test_a_gradient_is_not_dropped_after_a_call_without_one(request, function, operands):
     x = operands["x"].requires_grad_()
     with torch.no_grad():
         function(x)
-    with pytest.raises(ValueError, match="requires a gradient"):
-        function(x)
+    if request.node.callspec.params["function"] in ("linear", "layer"):
+        assert torch.autograd.grad(function(x).sum(), x)[0].any()
+    else:
+        with pytest.raises(ValueError, match="requires a gradient"):
+            function(x)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

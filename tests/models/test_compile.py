@@ -102,8 +102,14 @@ def test_a_compiled_call_is_still_checked(device):
     compiled = torch.compile(mlp(device), backend="aot_eager")
     with pytest.raises(ValueError, match=r"needs \[..., 64\]"):
         compiled(randn(2, 32, device=device))
-    with pytest.raises(ValueError, match="no backward pass"):
-        compiled(randn(2, 64, device=device).requires_grad_())
+
+
+def test_a_compiled_model_has_the_same_gradient(device):
+    model, x = mlp(device), randn(2, 64, device=device).requires_grad_()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    actual, expected = (torch.autograd.grad(f(x).sum(), x)[0] for f in (compiled, model))
+    assert expected.any()
+    assert torch.equal(actual, expected)
 
 
 @pytest.mark.parametrize("strict", [False, True])

@@ -193,7 +193,6 @@ def test_loading_into_a_meta_layer_warns():
         (lambda: Linear.from_float(torch.nn.Linear(33, 8)), "multiple of 32"),
         (lambda: Linear.from_float(torch.nn.Linear(32, 8).double()), "not torch.float64"),
         (lambda: Linear.from_float(torch.nn.Embedding(32, 32)), "takes a torch.nn.Linear"),
-        (lambda: Linear(32, 8)(torch.ones(1, 32, requires_grad=True)), "no backward pass"),
     ],
 )
 def test_bad_arguments(make, message):

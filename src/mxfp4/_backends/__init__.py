@@ -49,6 +49,14 @@ def candidates(name: str | None, device: torch.device) -> list[Backend]:
     return [BACKENDS[name]]
 
 
+def moe_candidates(name: str | None, device: torch.device) -> list[Backend]:
+    """The same, for a call on experts."""
+    backends = [backend for backend in candidates(name, device) if backend.runs_experts]
+    if not backends:
+        raise ValueError(f"backend {name!r} has no kernels for experts; pass backend=None")
+    return backends
+
+
 def fastest_layout(device: torch.device) -> Layout:
     return candidates(None, device)[0].layout
 

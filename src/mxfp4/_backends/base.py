@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.moe import Mix, Moe
 from mxfp4._core.errors import RejectedBuildError
 from mxfp4._core.format import Rule
 from mxfp4._core.layouts import Layout
@@ -54,6 +55,8 @@ class Backend(ABC):
     layout: Layout
     # How far the back end has been verified, for `mxfp4 info`.
     status: str
+    # Whether it has `prepare_moe`.
+    runs_experts = False
 
     @abstractmethod
     def refusal(self, device: torch.device) -> str | None:
@@ -66,6 +69,14 @@ class Backend(ABC):
     @abstractmethod
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         """Quantises a non-empty tensor. Raises BuildError if it cannot."""
+
+    def prepare_moe(self, moe: Moe) -> Mix:
+        """Plans and builds a call with one pick or more, rotations included. As `prepare`."""
+        raise NotImplementedError
+
+    def moe_kernels(self, moe: Moe) -> tuple[Kernel, ...]:
+        """What `prepare_moe` would build, for building many at once."""
+        return ()
 
     def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         """`quantize` of the rotated x. A back end whose quantiser can rotate overrides this."""

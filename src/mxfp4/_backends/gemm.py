@@ -7,6 +7,7 @@ from typing import cast
 
 import torch
 
+from mxfp4._core.experts import SwiGLU
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.layouts import PLAIN, SHUFFLED, Layout
 from mxfp4._core.rotation import Rotation
@@ -56,6 +57,10 @@ class Epilogue:
     bias_dtype: torch.dtype | None = None
     # Whether float32 output is a partial sum on its way to 16 bits, and need be no more accurate.
     is_partial: bool = False
+    # A gate, which makes one output of each two neighbouring sums. Only a `Moe` has one.
+    glu: SwiGLU | None = None
+    # Whether the bias holds all the gates' values and then the ups', though their sums alternate.
+    bias_is_halves: bool = False
 
 
 @dataclass(frozen=True)

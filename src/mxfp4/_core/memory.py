@@ -44,3 +44,16 @@ def dense(tensor: Tensor) -> Tensor:
 def own_copy(tensor: Tensor) -> Tensor:
     check_memory("a tensor", tensor)
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def can_write_directly(out: Tensor, operands: tuple[Tensor, ...]) -> bool:
+    start = out.data_ptr()
+    if start % ALIGNMENT or not out.is_contiguous():
+        return False
+    end = start + out.nbytes
+    for tensor in operands:
+        first = tensor.data_ptr()
+        # A strided tensor may reach anywhere from its first element on.
+        if first < end and (start < first + tensor.nbytes or not tensor.is_contiguous()):
+            return False
+    return True

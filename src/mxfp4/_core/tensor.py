@@ -249,6 +249,13 @@ class PackedWeight(_Storage):
             )
         self._hold(dense(codes), dense(scales), shape, layout, rotation)
 
+    def _rows(self, first: int, count: int) -> PackedWeight:
+        """A view. Each end must be at a multiple of 32 rows, or at the weight's own."""
+        shape = count, self._shape[1]
+        (code_rows, _), (scale_rows, _) = self._layout.shapes(*shape)
+        codes, scales = self._codes[first:][:code_rows], self._scales[first:][:scale_rows]
+        return self._wrap(codes, scales, shape, self._layout, self._rotation)
+
     def unpack(self) -> MXFP4Tensor:
         """A copy in the plain layout."""
         plain = self._layout.unpack(*self._intact(), *self._shape)

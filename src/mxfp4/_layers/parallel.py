@@ -28,6 +28,7 @@ from mxfp4._backends.gemm import PARTIAL_SUM
 from mxfp4._core.format import BLOCK
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._layers.linear import Linear, autocast
+from mxfp4._ops.checks import check_no_gradient
 
 
 def _parts(size: int, ranks: int) -> list[slice]:
@@ -48,6 +49,12 @@ class _Shard(Linear):
     _rank: int
     _bounds: list[tuple[int, int]]  # of each rank's features
     _whole: bool  # whether the split side's activations are whole outside the layer
+
+    def _multiply(self, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
+        # Each rank would get only its own share of the input's gradient.
+        check_no_gradient("x", x, "a tensor-parallel layer")
+        check_no_gradient("bias", self.bias, "a tensor-parallel layer")
+        return super()._multiply(x, bias, out_dtype)
 
 
 class _ColumnShard(_Shard):

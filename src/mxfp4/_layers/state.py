@@ -4,6 +4,8 @@
     weight_scale               uint8 [N, K/32]     plain scales
     hadamard32_input.weight    float32 [32, 32]    H; present only if the weight is rotated
 
+Experts have one such weight for each product, with E as a further first dimension.
+
 safetensors drops a state dict's version, so a later format must also use other names.
 """
 
@@ -13,8 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._core.rotation import HADAMARD, hadamard_matrix
-from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.rotation import HADAMARD, Rotation, hadamard_matrix
+from mxfp4._core.tensor import MXFP4Tensor
 
 VERSION = 1
 CODES = "weight_packed"
@@ -37,9 +39,13 @@ def is_hadamard(matrix: object) -> bool:
 
 
 def read(
-    state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], like: PackedWeight
+    state: Mapping[str, Any],
+    prefix: str,
+    metadata: Mapping[str, Any],
+    shape: torch.Size,
+    rotation: Rotation | None,
 ) -> MXFP4Tensor | None:
-    """The weight under `prefix`, or None if there is none. Raises if it cannot replace `like`."""
+    """The weight under `prefix`, or None if there is none. Raises unless it has this form."""
     if (version := metadata.get("version", VERSION)) > VERSION:
         raise ValueError(f"it was saved in format {version}; upgrade mxfp4")
     if prefix + "weight" in state:
@@ -55,14 +61,14 @@ def read(
     if matrix is not None and not is_hadamard(matrix):
         raise ValueError(f"{ROTATION!r} is not the 32-wide Hadamard matrix")
     weight = MXFP4Tensor(codes, scales, rotation=None if matrix is None else HADAMARD)
-    if weight.shape != like.shape:
+    if weight.shape != shape:
         raise ValueError(
             f"size mismatch: the saved weight is {tuple(weight.shape)}, but the layer's is "
-            f"{tuple(like.shape)}"
+            f"{tuple(shape)}"
         )
-    if weight.rotation != like.rotation:
+    if weight.rotation != rotation:
         raise ValueError(
             f"the saved weight has rotation {weight.rotation!r}, but the layer has "
-            f"{like.rotation!r}; make the layer with rotation={weight.rotation!r}"
+            f"{rotation!r}; make the layer with rotation={weight.rotation!r}"
         )
     return weight

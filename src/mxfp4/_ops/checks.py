@@ -1,7 +1,6 @@
 """Argument checks. Each error names the values at fault and the fix."""
 
 import math
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -14,16 +13,16 @@ from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 LARGEST_DIMENSION = 1 << 29
 
 
-def refuse_gradient(name: str) -> NoReturn:
-    raise ValueError(
-        f"{name} requires a gradient, but mxfp4 has no backward pass; "
-        f"call it under torch.no_grad() or torch.inference_mode(), or pass {name}.detach()"
-    )
+def wants_gradient(operand: object) -> bool:
+    return isinstance(operand, Tensor) and operand.requires_grad and torch.is_grad_enabled()
 
 
-def check_no_gradient(name: str, operand: object) -> None:
-    if isinstance(operand, Tensor) and operand.requires_grad and torch.is_grad_enabled():
-        refuse_gradient(name)
+def check_no_gradient(name: str, operand: object, refuser: str) -> None:
+    if wants_gradient(operand):
+        raise ValueError(
+            f"{name} requires a gradient, but {refuser} has no backward pass; "
+            f"call it under torch.no_grad() or torch.inference_mode(), or pass {name}.detach()"
+        )
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -167,18 +166,19 @@ def check_out(out: Tensor, shape: tuple[int, ...], gemm: Gemm) -> None:
 
 
 def check_out_matches(
-    out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    out: Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    has_out_dtype: bool = True,
 ) -> None:
     if out.shape != shape:
         raise ValueError(f"out has shape {tuple(out.shape)}, but the result has {shape}")
     if out.dtype != dtype:
-        raise TypeError(
-            f"out is {out.dtype}, but the result is {dtype}; "
-            f"pass out_dtype={out.dtype}, or another out"
-        )
+        remedy = f"out_dtype={out.dtype}, or " if has_out_dtype else ""
+        raise TypeError(f"out is {out.dtype}, but the result is {dtype}; pass {remedy}another out")
     check_device("out", out.device, device)
-    if out.requires_grad and torch.is_grad_enabled():
-        refuse_gradient("out")
+    check_no_gradient("out", out, "a call that overwrites it")
     if not out.is_contiguous() and any(
         stride == 0 and size > 1 for size, stride in zip(shape, out.stride(), strict=True)
     ):

@@ -11,7 +11,7 @@ from mxfp4._ops import checks
 
 def quantize(x: Tensor, rule: str, rotation: Rotation | None, backend: str | None) -> MXFP4Tensor:
     checks.check_floats("x", x)
-    checks.check_no_gradient("x", x)
+    checks.check_no_gradient("x", x, "quantize")
     codes, scales = torch.ops.mxfp4.quantize(x, rule, rotation, backend)
     return MXFP4Tensor(codes, scales, rotation=rotation)
 
@@ -29,8 +29,6 @@ def linear(
 ) -> Tensor:
     """As `mxfp4.linear`. `storage` stands in for the weight's codes and scales."""
     checks.check_weight(weight)
-    checks.check_no_gradient("x", x)
-    checks.check_no_gradient("bias", bias)
     if isinstance(x, MXFP4Tensor):
         checks.check_same_rotation(x, weight)
     else:

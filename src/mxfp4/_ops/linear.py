@@ -10,7 +10,7 @@ from mxfp4._backends import candidates
 from mxfp4._backends.base import Multiply
 from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Activations, Rule
-from mxfp4._core.memory import ALIGNMENT
+from mxfp4._core.memory import can_write_directly
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._ops import checks, dispatched, planning, routing
 from mxfp4._runtime.torch_internals import allocator
@@ -89,8 +89,6 @@ def linear(
         if routing.needs_operator(_named_tensors(x, weight, bias, out)):
             return dispatched.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
         gemm = checks.check_linear(x, weight, bias, activations, rule, out_dtype)
-        checks.check_no_gradient("x", x)
-        checks.check_no_gradient("bias", bias)
         out_shape = (*x.shape[:-1], gemm.n)
         if out is not None:
             checks.check_out(out, out_shape, gemm)
@@ -101,7 +99,7 @@ def linear(
         result = new_out()
         multiply(x, weight, bias, result)
         return result
-    if _can_write_directly(out, tensors[:-1]):
+    if can_write_directly(out, tensors[:-1]):
         multiply(x, weight, bias, out)
         torch.autograd.graph.increment_version(out)
         return out
@@ -135,16 +133,3 @@ def _named_tensors(x: object, weight: object, bias: object, out: object) -> dict
             tensors[f"the codes of {name}"] = operand._codes
             tensors[f"the scales of {name}"] = operand._scales
     return tensors
-
-
-def _can_write_directly(out: Tensor, operands: tuple[Tensor, ...]) -> bool:
-    start = out.data_ptr()
-    if start % ALIGNMENT or not out.is_contiguous():
-        return False
-    end = start + out.nbytes
-    for tensor in operands:
-        first = tensor.data_ptr()
-        # A strided tensor may reach anywhere from its first element on.
-        if first < end and (start < first + tensor.nbytes or not tensor.is_contiguous()):
-            return False
-    return True

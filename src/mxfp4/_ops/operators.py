@@ -1,4 +1,4 @@
-"""`linear` and `quantize` as torch operators, for torch.compile and torch.export.
+"""`linear` and `quantize` as torch operators, for autograd, torch.compile and torch.export.
 
 Ordinary calls never come here, because the dispatcher costs more than a launch. A traced call
 becomes one opaque node, which makes the ordinary call, with all its checks, when the graph runs.
@@ -7,6 +7,7 @@ Exported programs record these schemas, so an argument may be appended with a de
 changed.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -17,19 +18,28 @@ from mxfp4._core.format import BLOCK
 from mxfp4._core.layouts import LAYOUTS
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._ops import checks
+from mxfp4._ops.gradients import input_gradient
 from mxfp4._ops.linear import linear
 from mxfp4._ops.quantize import quantize
 
 _library = torch.library.Library("mxfp4", "DEF")  # type: ignore[no-untyped-call]
 
 
-def _register(schema: str, real: Any, fake: Any) -> None:
+def register(schema: str, real: Any, fake: Any, derivative: tuple[Any, Any] | str | None) -> None:
+    """`derivative` is torch's `setup_context` and `backward`, or else why there is none."""
     name = f"mxfp4::{schema.partition('(')[0]}"
     torch.library.define(
         name, schema[schema.index("(") :], lib=_library, tags=[torch.Tag.pt2_compliant_tag]
     )
     torch.library.impl(name, "default", real, lib=_library)
     torch.library.register_fake(name, fake, lib=_library)
+
+    def refuse(*gradients: object) -> None:
+        raise RuntimeError(derivative)
+
+    if derivative:
+        save, backward = (None, refuse) if isinstance(derivative, str) else derivative
+        torch.library.register_autograd(name, backward, setup_context=save, lib=_library)
 
 
 def _linear(
@@ -73,6 +83,37 @@ def _fake_linear(
     return x.new_empty((*x.shape[:-1], n), dtype=out_dtype)
 
 
+def _save_linear(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, codes, scales, bias, n, k, _, layout, rotation, *_ = inputs
+    ctx.save_for_backward(codes, scales)
+    ctx.form, ctx.dtypes = (n, k, layout, rotation), (x.dtype, None if bias is None else bias.dtype)
+
+
+def _linear_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    (n, k, *_), (x_dtype, bias_dtype), leading = ctx.form, ctx.dtypes, gradient.shape[:-1]
+    wants_x, _, _, _, wants_bias, *others = ctx.needs_input_grad
+    rows, for_x, for_bias = gradient.reshape(math.prod(leading), n), None, None
+    if wants_x:
+        for_x = torch.ops.mxfp4.input_gradient(rows, *ctx.saved_tensors, *ctx.form)
+        for_x = for_x.view(*leading, k).to(x_dtype)
+    if wants_bias:
+        for_bias = rows.sum(0, dtype=torch.float32).to(bias_dtype)
+    return for_x, None, None, None, for_bias, *(None for _ in others)
+
+
+def _input_gradient(
+    gradient: Tensor, codes: Tensor, scales: Tensor, n: int, k: int, layout: str, rotation: Any
+) -> Tensor:
+    weight = PackedWeight._wrap(codes, scales, (n, k), LAYOUTS[layout], rotation)
+    return input_gradient(gradient, weight)
+
+
+def _fake_input_gradient(
+    gradient: Tensor, codes: Tensor, scales: Tensor, n: int, k: int, *form: object
+) -> Tensor:
+    return gradient.new_empty((gradient.shape[0], k), dtype=torch.float32)
+
+
 def _quantize(x: Tensor, rule: Any, rotation: Any, backend: str | None) -> tuple[Tensor, Tensor]:
     quantized = quantize(x, rule, rotation=rotation, backend=backend)
     return quantized.codes.contiguous(), quantized.scales.contiguous()
@@ -85,15 +126,24 @@ def _fake_quantize(x: Tensor, *options: object) -> tuple[Tensor, Tensor]:
     return codes, x.new_empty((*leading, k // BLOCK), dtype=torch.uint8)
 
 
-_register(
+register(
     "linear(Tensor x, Tensor? x_scales, Tensor codes, Tensor scales, Tensor? bias, SymInt n, "
     "SymInt k, ScalarType out_dtype, str layout, str? rotation, str activations, str rule, "
     "str? backend, bool is_partial=False) -> Tensor",
     _linear,
     _fake_linear,
+    (_save_linear, _linear_backward),
 )
-_register(
+register(
+    "input_gradient(Tensor gradient, Tensor codes, Tensor scales, SymInt n, SymInt k, str layout, "
+    "str? rotation) -> Tensor",
+    _input_gradient,
+    _fake_input_gradient,
+    "mxfp4.linear has no second derivative",
+)
+register(
     "quantize(Tensor x, str rule, str? rotation, str? backend) -> (Tensor, Tensor)",
     _quantize,
     _fake_quantize,
+    None,  # its results are integers
 )

@@ -15,7 +15,7 @@ from mxfp4._runtime.program import Kernel
 def prepare(gemm: Gemm, backend: str | None) -> Multiply:
     backends = candidates(backend, gemm.device)
     if gemm.groups != 1:
-        raise NotImplementedError("no back end multiplies a grouped product")
+        raise NotImplementedError("a grouped product needs its picks; describe it in a Moe")
     if gemm.is_empty:
         return _empty_product
     return first_that_builds(dispatch.ordered(backends, gemm), lambda b: _prepare_on(b, gemm))

@@ -27,7 +27,6 @@ def quantize(
     checks.check_blocks("x", x.shape)
     checks.check_rule(rule)
     check_rotation(rotation)
-    checks.check_no_gradient("x", x)
     backends = candidates(backend, x.device)
     if x.numel() == 0:
         return MXFP4Tensor(*encode(x, rule), rotation=rotation)

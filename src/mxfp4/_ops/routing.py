@@ -2,6 +2,7 @@
 
     every operand is plain memory, and nothing is watching   ->  directly to the kernel
     a tracer, mode or transform would have to see the call,
+      a gradient is wanted,
       or an operand's memory does not hold its values        ->  through the torch operator
     any other kind of tensor, or one whose memory is gone    ->  refused
 
@@ -17,6 +18,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from mxfp4._core.memory import check_memory, extent, is_wrapper
+from mxfp4._ops.checks import wants_gradient
 from mxfp4._runtime.torch_internals import tensor_guard
 
 # A call for which torch's dispatcher has one of these keys must pass through it.
@@ -55,10 +57,10 @@ def needs_operator(tensors: Mapping[str, object]) -> bool:
             )
         check_memory(name, tensor)
         if forward_ad._current_level >= 0 and _has_tangent(tensor):
-            raise ValueError(f"{name} has a tangent, but mxfp4 has no derivative; detach it")
+            raise ValueError(f"{name} has a tangent, but mxfp4 has no forward mode; detach it")
         keys |= torch._C._dispatch_keys(tensor)
     keys -= torch._C._dispatch_tls_local_exclude_set()
-    return any(map(keys.has, _DISPATCHED_KEYS))
+    return any(map(keys.has, _DISPATCHED_KEYS)) or any(map(wants_gradient, tensors.values()))
 
 
 def recognizer(tensors: tuple[Tensor, ...]) -> Callable[[tuple[Tensor, ...]], bool]:

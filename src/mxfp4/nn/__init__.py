@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from mxfp4._layers.experts import Experts
 from mxfp4._layers.linear import Linear
 from mxfp4.nn._model import quantize_model
 
@@ -24,4 +25,4 @@ else:
 
 
 # TransformersConfig is public too, but a star import must not need the extra.
-__all__ = ["ColwiseParallel", "Linear", "RowwiseParallel", "quantize_model"]
+__all__ = ["ColwiseParallel", "Experts", "Linear", "RowwiseParallel", "quantize_model"]

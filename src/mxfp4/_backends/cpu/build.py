@@ -75,6 +75,6 @@ def chosen_kernel() -> str:
 
 def load(kernel: str) -> ctypes.CDLL:
     library = _library("library.cpp", kernel)
-    library.mxfp4_multiply.restype = ctypes.c_bool
+    library.mxfp4_multiply.restype = library.mxfp4_moe.restype = ctypes.c_bool
     library.mxfp4_quantize.restype = None
     return library

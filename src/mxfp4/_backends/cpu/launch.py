@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from torch import Tensor
 from mxfp4._backends.base import Multiply
 from mxfp4._backends.cpu.threads import THREAD_POOL, thread_pool
 from mxfp4._backends.gemm import FP4, Gemm
+from mxfp4._backends.moe import Mix, Moe
+from mxfp4._core.experts import SwiGLU
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
@@ -20,6 +23,8 @@ _MODES = {"unquantized": 0, "mxfp4": 1, "fp8": 2}
 _ACTIVATIONS, _WEIGHT, _OUTPUT = "QQqqqqqq", "QQqq", "QqQq"
 _MULTIPLY_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}{_WEIGHT}{_OUTPUT}q")
 _QUANTIZE_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}QQ")
+_PICKS, _STACK, _GATE = "QqqqQq", f"{_WEIGHT}Qqq", "dddq"
+_MOE_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}{_PICKS}{_STACK}{_STACK}{_GATE}Qq")
 
 
 def _rows(tensor: Tensor) -> tuple[Tensor, int]:
@@ -76,6 +81,47 @@ def prepare(gemm: Gemm, library: ctypes.CDLL) -> Multiply:
             raise MemoryError(f"no memory for the activations of a {m}x{n}x{k} product")
 
     return multiply
+
+
+def prepare_moe(moe: Moe, library: ctypes.CDLL) -> Mix:
+    first = moe.first
+    glu = first.epilogue.glu or SwiGLU()
+    x_form = moe.tokens, first.k // BLOCK, _TYPES[first.x.dtype]
+    carry, mode = RULE_CARRIES[first.x.rule or "floor"], _MODES[first.x.format]
+    picks_form = moe.ids_dtype.itemsize, moe.top_k, first.groups
+    gate = glu.alpha, glu.limit or math.inf, glu.up_offset, first.epilogue.bias_is_halves
+
+    def mix(
+        x: Tensor,
+        operands: Sequence[tuple[PackedWeight, Tensor | None]],
+        ids: Tensor,
+        weights: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        stacks = [0] * (2 * len(_STACK))
+        for index, (gemm, (weight, bias)) in enumerate(zip(moe.products, operands, strict=True)):
+            stacks[index * len(_STACK) : (index + 1) * len(_STACK)] = (
+                *(weight._codes.data_ptr(), weight._scales.data_ptr()),
+                *(gemm.n, gemm.weight.is_shuffled),
+                *(_address(bias), _TYPES[gemm.epilogue.bias_dtype], gemm.x.rotation is not None),
+            )
+        packed = _MOE_OPERANDS.pack(
+            *thread_pool(),
+            *(x.data_ptr(), 0, first.k * x.itemsize, *x_form, carry, False),
+            *(ids.data_ptr(), *picks_form, _address(weights), _TYPES[moe.routing_dtype]),
+            *stacks,
+            *gate,
+            out.data_ptr(),
+            mode,
+        )
+        if not library.mxfp4_moe(packed):
+            raise MemoryError(f"no memory to take {moe.tokens} tokens through their experts")
+
+    return mix
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def quantize(x: Tensor, rule: Rule, library: ctypes.CDLL, rotate: bool = False) -> MXFP4Tensor:

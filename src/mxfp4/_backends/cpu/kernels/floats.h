@@ -61,6 +61,13 @@ inline Floats load_floats(Type type, const u8* from, int count) {
   return type == Type::kBf16 ? to_float32<Type::kBf16>(bits) : to_float32<Type::kFp16>(bits);
 }
 
+inline void store_floats(Type type, u8* to, Floats values) {
+  if (type == Type::kFp32) return store(to, values);
+  const Words bits =
+      type == Type::kBf16 ? from_float32<Type::kBf16>(values) : from_float32<Type::kFp16>(values);
+  store(to, convert<Vector<u16, kLanes>>(bits));
+}
+
 // A block with its even and odd elements apart, as the low and high nibbles of its codes are.
 struct FloatBlock {
   static constexpr int kParts = kBlockBytes / kLanes;

@@ -1,4 +1,5 @@
 // The entry points. Each takes a struct of operands.h, at any alignment.
+#include "moe.h"
 #include "multiply.h"
 #include "quantize.h"
 
@@ -9,6 +10,9 @@ extern "C" {
 bool mxfp4_multiply(const void* operands) {
   return multiply(load<MultiplyOperands>(operands)) == Outcome::kDone;
 }
+
+// The same.
+bool mxfp4_moe(const void* operands) { return moe(load<MoeOperands>(operands)); }
 
 void mxfp4_quantize(const void* operands) { quantize(load<QuantizeOperands>(operands)); }
 }

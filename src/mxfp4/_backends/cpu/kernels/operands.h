@@ -50,3 +50,36 @@ struct QuantizeOperands {
   u8* codes;
   u8* scales;
 };
+
+// Each token's choices of expert, [tokens, top_k]. See _backends/moe.py.
+struct Picks {
+  const u8* ids;
+  i64 id_bytes;  // 4 or 8
+  i64 top_k;
+  i64 experts;
+  const u8* weights;  // or null, for one product alone
+  Type weight_type;
+};
+
+// One product's weights and biases for all experts, end to end.
+struct Stack {
+  Weight first;    // expert 0's
+  const u8* bias;  // or null
+  Type bias_type;
+  i64 rotate;  // its input
+};
+
+struct Gate {
+  double alpha, limit, up_offset;  // of SwiGLU in _core/experts.py
+  i64 bias_is_halves;
+};
+
+struct MoeOperands {
+  ThreadPool pool;
+  Activations x;
+  Picks picks;
+  Stack gate_up, down;  // one product alone takes the place of the first
+  Gate gate;
+  u8* out;
+  Mode mode;
+};

@@ -1,0 +1,206 @@
+"""The weights and the gate of a mixture of experts.
+
+Each of the two products keeps its E weights [N, K] as one packed weight [E * N, K]. N is a multiple
+of 32, so an expert is a whole number of tiles in every layout. In the first product, gate and up
+rows alternate, so that any tile of its output holds both inputs of the gate:
+
+    | expert 0: gate 0, up 0, gate 1, up 1, ... | expert 1: gate 0, up 0, ...
+
+Biases stay the caller's own tensors, in the caller's order, so that they can be trained.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxfp4._core.layouts import LAYOUTS
+from mxfp4._core.rotation import Rotation
+from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+
+Glu = Callable[[Tensor, Tensor], Tensor]
+
+_STATE_VERSION = 1
+# Experts are packed about this many bytes at a time, to bound the temporaries.
+_PACKING_BYTES = 1 << 26
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """The gate `g * sigmoid(alpha * g) * (u + up_offset)`, which the kernels apply themselves.
+
+    With a `limit`, g is first capped at it, and u is clamped to [-limit, limit].
+    """
+
+    __module__ = "mxfp4"
+
+    alpha: float = 1.0
+    limit: float | None = None
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in "alpha", "limit", "up_offset":
+            value = getattr(self, name)
+            if name == "limit" and value in (None, math.inf):
+                value = None
+            elif isinstance(value, bool) or not isinstance(value, Real):
+                raise TypeError(f"{name} must be a number, not {value!r}")
+            elif not math.isfinite(value := float(value)):
+                raise ValueError(f"{name} must be finite, not {value}")
+            elif name == "limit" and value <= 0:
+                raise ValueError(f"limit must be positive, or None for no limit, not {value}")
+            object.__setattr__(self, name, value)
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        if self.limit is not None:
+            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
+        return gate * torch.sigmoid(self.alpha * gate) * (up + self.up_offset)
+
+
+def alternate(halves: Tensor) -> Tensor:
+    """Turns [E, 2I, ...] with I gate rows and then I up rows into rows that alternate."""
+    return torch.unflatten(halves, 1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def separate(alternating: Tensor) -> Tensor:
+    """The inverse of `alternate`."""
+    return torch.unflatten(alternating, 1, (-1, 2)).transpose(1, 2).flatten(1, 2)
+
+
+def pack_stack(weights: MXFP4Tensor, *, alternates: bool = False) -> PackedWeight:
+    """Packs [E, N, K] as [E * N, K] for its device, after `alternate` if asked."""
+    count, n, k = weights.shape
+    layout = PackedWeight._fastest_layout(weights.device)
+    plain = weights._intact()
+    codes, scales = (plain[0].new_empty(shape) for shape in layout.shapes(count * n, k))
+    step = max(1, _PACKING_BYTES * count // max(1, weights.nbytes))
+    for first in range(0, count, step):
+        some = (tensor[first : first + step] for tensor in plain)
+        rows = slice(first * n, (first + step) * n)
+        codes[rows], scales[rows] = layout.pack(
+            *((alternate(tensor) if alternates else tensor).flatten(0, 1) for tensor in some)
+        )
+    return PackedWeight._wrap(codes, scales, (count * n, k), layout, weights.rotation)
+
+
+def unpack_stack(weight: PackedWeight, count: int, *, separates: bool = False) -> MXFP4Tensor:
+    """The inverse of `pack_stack`."""
+    plain = weight.unpack()
+    stacked = (torch.unflatten(tensor, 0, (count, -1)) for tensor in (plain.codes, plain.scales))
+    return MXFP4Tensor(
+        *(separate(tensor) if separates else tensor for tensor in stacked), rotation=weight.rotation
+    )
+
+
+class Stack(NamedTuple):
+    """One product's weights and biases, as plain values that torch.compile can follow."""
+
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None  # [E, N]
+    shape: tuple[int, int, int]  # E, N, K
+    layout: str
+    rotation: Rotation | None
+
+    def packed(self) -> PackedWeight:
+        count, n, k = self.shape
+        layout = LAYOUTS[self.layout]
+        return PackedWeight._wrap(self.codes, self.scales, (count * n, k), layout, self.rotation)
+
+
+def stack_of(weight: PackedWeight, bias: Tensor | None, count: int) -> Stack:
+    shape = count, weight._shape[0] // count, weight._shape[1]
+    return Stack(weight._codes, weight._scales, bias, shape, weight._layout.name, weight._rotation)
+
+
+class PackedExperts:
+    """A layer's experts in their device's fastest layout. `mxfp4.pack_experts` makes one."""
+
+    __module__ = "mxfp4"
+    __slots__ = ("_down", "_gate_up", "_glu", "_interleaved")
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("make PackedExperts with mxfp4.pack_experts(gate_up, down)")
+
+    @classmethod
+    def _wrap(cls, gate_up: Stack, down: Stack, interleaved: bool, glu: Glu) -> PackedExperts:
+        self = cls.__new__(cls)
+        self._hold(gate_up, down, interleaved, glu)
+        return self
+
+    def _hold(self, gate_up: Stack, down: Stack, interleaved: bool, glu: Glu) -> None:
+        self._gate_up, self._down, self._interleaved, self._glu = gate_up, down, interleaved, glu
+
+    def _pack(
+        self,
+        gate_up: MXFP4Tensor,
+        down: MXFP4Tensor,
+        gate_up_bias: Tensor | None,
+        down_bias: Tensor | None,
+        interleaved: bool,
+        glu: Glu,
+    ) -> None:
+        count = gate_up.shape[0]
+        first = stack_of(pack_stack(gate_up, alternates=not interleaved), gate_up_bias, count)
+        self._hold(first, stack_of(pack_stack(down), down_bias, count), interleaved, glu)
+
+    @property
+    def device(self) -> torch.device:
+        return self._gate_up.codes.device
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the codes, scales and biases, with any padding."""
+        tensors = (t for s in (self._gate_up, self._down) for t in (s.codes, s.scales, s.bias))
+        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+    def unpack(self) -> tuple[MXFP4Tensor, MXFP4Tensor]:
+        """Copies of `gate_up` and `down` as `pack_experts` was given them."""
+        count, separates = self._gate_up.shape[0], not self._interleaved
+        gate_up = unpack_stack(self._gate_up.packed(), count, separates=separates)
+        return gate_up, unpack_stack(self._down.packed(), count)
+
+    def to(self, device: torch.device | str | int) -> PackedExperts:
+        """The same experts on `device`, packed for it."""
+
+        def moved(stack: Stack) -> Stack:
+            weight = stack.packed().to(device)
+            bias = None if stack.bias is None else stack.bias.to(device)
+            return stack_of(weight, bias, stack.shape[0])
+
+        return self._wrap(moved(self._gate_up), moved(self._down), self._interleaved, self._glu)
+
+    def __repr__(self) -> str:
+        count, hidden, intermediate = self._down.shape
+        sizes = f"num_experts={count}, hidden_size={hidden}, intermediate_size={intermediate}"
+        return f"PackedExperts({sizes}, glu={self._glu!r}, device='{self.device}')"
+
+    # The state is in the plain layout, so that the packed order of rows is free to change.
+    def __getstate__(self) -> dict[str, Any]:
+        gate_up, down = self.unpack()
+        return {
+            "version": _STATE_VERSION,
+            "gate_up": gate_up,
+            "down": down,
+            "gate_up_bias": self._gate_up.bias,
+            "down_bias": self._down.bias,
+            "interleaved": self._interleaved,
+            "glu": self._glu,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if (version := state["version"]) != _STATE_VERSION:
+            raise ValueError(
+                f"these PackedExperts were saved in format {version}, which this release cannot "
+                "read; upgrade mxfp4"
+            )
+        self._pack(**{name: value for name, value in state.items() if name != "version"})
+
+
+torch.serialization.add_safe_globals([PackedExperts, SwiGLU])

@@ -1,0 +1,107 @@
+"""Runs grouped products on plain tensors whose shapes and types have been checked."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mxfp4._backends import first_that_builds, moe_candidates
+from mxfp4._backends.base import Backend
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.moe import Mix, Moe
+from mxfp4._core.experts import Stack, SwiGLU
+from mxfp4._core.format import Activations, Rule
+from mxfp4._core.layouts import LAYOUTS
+from mxfp4._core.memory import dense
+from mxfp4._ops import checks
+
+# Longer batches are worked through in pieces.
+SCRATCH_BYTES = 1 << 29
+# No back end takes more than these for each value of a pick. H's are for the rotated and quantised
+# input and the float32 output, and I's for the gate's inputs and what is made of its output.
+_SCRATCH_PER_HIDDEN, _SCRATCH_PER_INTERMEDIATE = 12, 20
+
+
+def piece_tokens(down: Stack, top_k: int) -> int:
+    _, hidden, intermediate = down.shape
+    pick_bytes = hidden * _SCRATCH_PER_HIDDEN + intermediate * _SCRATCH_PER_INTERMEDIATE
+    return max(1, SCRATCH_BYTES // (top_k * pick_bytes))
+
+
+def _gemm(stack: Stack, picks: int, x: Tensor, activations: Activations, rule: Rule) -> Gemm:
+    groups, n, k = stack.shape
+    gemm = Gemm.dense(
+        picks,
+        n,
+        k,
+        x.device,
+        LAYOUTS[stack.layout],
+        x.dtype,
+        activations,
+        rule=rule,
+        rotation=stack.rotation,
+        bias_dtype=None if stack.bias is None else stack.bias.dtype,
+        out_dtype=torch.float32,
+    )
+    return replace(gemm, groups=groups)
+
+
+def describe_product(
+    x: Tensor, stack: Stack, ids: Tensor, activations: Activations, rule: Rule
+) -> Moe:
+    return Moe(ids.shape[1], ids.dtype, _gemm(stack, ids.numel(), x, activations, rule))
+
+
+def describe_layer(
+    x: Tensor,
+    gate_up: Stack,
+    down: Stack,
+    interleaved: bool,
+    glu: SwiGLU,
+    ids: Tensor,
+    weights: Tensor,
+    activations: Activations,
+    rule: Rule,
+) -> Moe:
+    first, second = (_gemm(stack, ids.numel(), x, activations, rule) for stack in (gate_up, down))
+    gated = replace(first.epilogue, out_dtype=x.dtype, glu=glu, bias_is_halves=not interleaved)
+    return Moe(ids.shape[1], ids.dtype, replace(first, epilogue=gated), second, weights.dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepared(backend: Backend, moe: Moe) -> Mix:
+    return backend.prepare_moe(moe)
+
+
+def prepare(moe: Moe, backend: str | None) -> Mix:
+    backends = moe_candidates(backend, moe.first.device)
+    return first_that_builds(backends, lambda chosen: _prepared(chosen, moe))
+
+
+def run(
+    moe: Moe,
+    x: Tensor,
+    stacks: Sequence[Stack],
+    ids: Tensor,
+    weights: Tensor | None,
+    out: Tensor,
+    backend: str | None,
+) -> None:
+    operands = [(s.packed(), None if s.bias is None else dense(s.bias)) for s in stacks]
+    for weight, _ in operands:
+        checks.check_held_tensors("the experts", weight)
+    routing_weights = None if weights is None else dense(weights)
+    prepare(moe, backend)(dense(x), operands, dense(ids), routing_weights, out)
+
+
+def product(
+    x: Tensor, stack: Stack, ids: Tensor, activations: Activations, rule: Rule, backend: str | None
+) -> Tensor:
+    """Each pick's token times its expert, as float32 [T * top_k, N]. Skipped picks get zeros."""
+    out = x.new_zeros((ids.numel(), stack.shape[1]), dtype=torch.float32)
+    if ids.numel():
+        moe = describe_product(x, stack, ids, activations, rule)
+        run(moe, x, (stack,), ids, None, out, backend)
+    return out

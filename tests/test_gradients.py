@@ -1,0 +1,98 @@
+"""Gradients pass to inputs, biases and routing weights, as through the dequantised weights."""
+
+import pytest
+import torch
+
+import mxfp4
+from mxfp4._core.layouts import PLAIN
+from mxfp4._ops import gradients
+from tests.experts import GPT_OSS, Mixture, gelu_gate
+from tests.support import ALL_MODES, relative_error
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def leaves(*tensors, dtype=None):
+    return [t.detach().to(DEVICE, dtype).requires_grad_() for t in tensors]
+
+
+def assert_same_gradients(result, ours, expected, theirs, tolerance):
+    incoming = torch.randn_like(result)
+    actual = torch.autograd.grad(result, ours, incoming)
+    wanted = torch.autograd.grad(expected, theirs, incoming.double())
+    for leaf, got, right in zip(ours, actual, wanted, strict=True):
+        assert got.dtype == leaf.dtype
+        assert relative_error(got, right) <= tolerance
+
+
+@pytest.mark.parametrize("rotation", [None, "hadamard32"])
+@pytest.mark.parametrize("activations", ALL_MODES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 5e-3)])
+def test_linear(dtype, tolerance, activations, rotation, monkeypatch):
+    monkeypatch.setattr(gradients, "_CPU_SLAB_ELEMENTS", 1)  # so 70 rows are three slabs
+    plain = mxfp4.quantize(torch.randn(70, 96, device=DEVICE), rotation=rotation)
+    for weight in plain, mxfp4.pack(plain), mxfp4.PackedWeight._pack(plain, PLAIN):
+        x, bias = ours = leaves(torch.randn(2, 5, 96), torch.randn(70), dtype=dtype)
+        theirs = leaves(*ours, dtype=torch.float64)
+        result = mxfp4.linear(x, weight, bias, activations=activations)
+        with torch.no_grad():
+            assert torch.equal(result, mxfp4.linear(x, weight, bias, activations=activations))
+        expected = theirs[0] @ plain.dequantize(torch.float64).T + theirs[1]
+        assert_same_gradients(result, ours, expected, theirs, tolerance)
+
+
+def test_only_the_packed_weight_is_saved_for_the_backward_pass():
+    layer = mxfp4.nn.Linear.from_float(torch.nn.Linear(64, 32, device=DEVICE))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer(*leaves(torch.randn(3, 64)))
+    assert {t.data_ptr() for t in saved} == {b.data_ptr() for b in layer.buffers()}
+
+
+def test_a_gradient_passes_through_out():
+    weight = mxfp4.quantize(torch.randn(8, 32, device=DEVICE))
+    (x,) = leaves(torch.randn(3, 32))
+    mxfp4.linear(x, weight, out=torch.empty(3, 8, device=DEVICE)).sum().backward()
+    torch.testing.assert_close(x.grad, weight.dequantize(torch.float32).sum(0).expand(3, -1))
+
+
+def test_a_second_derivative_is_refused():
+    (x,) = leaves(torch.randn(3, 32))
+    y = mxfp4.linear(x, mxfp4.quantize(torch.randn(8, 32, device=DEVICE)))
+    (first,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        first.sum().backward()
+
+
+def float_moe(layer, x, weights, first_bias, second_bias, ids):
+    gate_up, down = (stack.dequantize(torch.float64) for stack in layer.weights)
+    safe = ids.clamp(0, layer.count - 1)
+    both = torch.einsum("th,tknh->tkn", x, gate_up[safe]) + first_bias[safe]
+    halves = (both[..., 0::2], both[..., 1::2]) if layer.interleaved else both.chunk(2, -1)
+    outputs = torch.einsum("tki,tkhi->tkh", layer.glu(*halves), down[safe]) + second_bias[safe]
+    return (outputs * (weights * (safe == ids))[..., None]).sum(1)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"glu": GPT_OSS, "interleaved": True}, {"glu": gelu_gate, "rotation": "hadamard32"}]
+)
+def test_moe(options, compiled):
+    layer = Mixture(bias=torch.float32, device=DEVICE, **options)
+    x, ids, weights = layer.inputs(9, top_k=3, dtype=torch.float32)
+    ids[0, 0], ids[1, 2], ids[2, :] = -1, 4, 3
+    x, weights, *layer.biases = ours = leaves(x, weights, *layer.biases)
+    theirs = leaves(*ours, dtype=torch.float64)
+    moe = torch.compile(mxfp4.moe, fullgraph=True, backend="aot_eager") if compiled else mxfp4.moe
+    result = moe(x, layer.pack(), ids, weights)
+    assert_same_gradients(result, ours, float_moe(layer, *theirs, ids), theirs, 1e-5)
+
+
+@pytest.mark.parametrize(("activations", "tolerance"), [("fp8", 0.1), ("mxfp4", 0.5)])
+def test_moe_passes_straight_through_both_quantisers(activations, tolerance):
+    layer = Mixture(bias=torch.float32, device=DEVICE)
+    x, ids, weights = layer.inputs(40, dtype=torch.float32)
+    x, weights, *layer.biases = ours = leaves(x, weights, *layer.biases)
+    theirs = leaves(*ours, dtype=torch.float64)
+    result = mxfp4.moe(x, layer.pack(), ids, weights, activations=activations)
+    assert_same_gradients(result, ours, float_moe(layer, *theirs, ids), theirs, tolerance)
