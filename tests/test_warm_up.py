@@ -1,5 +1,6 @@
 """`mxfp4.warm_up` and `mxfp4 compile --model`: afterwards, nothing is built or loaded."""
 
+import itertools
 import logging
 import os
 import pty
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends import BACKENDS
+from mxfp4._backends import BACKENDS, first_use, triton
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._runtime import builders, cache, cuda_driver
@@ -172,3 +173,29 @@ def test_on_the_real_device(caplog, monkeypatch):
     assert not caplog.records
     for result in results:
         assert_right(result, answer(x[: len(result)], weight))
+
+
+@pytest.mark.parametrize("glu", [mxfp4.SwiGLU(), torch.mul], ids=["fused", "function"])
+def test_no_routing_needs_a_kernel_that_warming_experts_left_out(monkeypatch, glu):
+    pytest.importorskip("triton")
+    from tests.gfx950 import machine
+    from tests.triton.emulated import EmulatedTriton
+
+    kernels = []
+    monkeypatch.setattr(triton.build.TritonKernel, "build", lambda kernel: b"")
+    monkeypatch.setattr(first_use, "moe_faults", lambda *arguments: iter(()))
+    monkeypatch.setattr(
+        triton.build,
+        "load",
+        lambda launches, gpu: kernels.extend(each.kernel for each in launches) or (lambda *_: None),
+    )
+    layer = mxfp4.nn.Experts(40, 64, 32, glu=glu, activations="fp8", rotation="hadamard32")
+    with machine.installed(EmulatedTriton(None)):
+        mxfp4.warm_up(layer, 700)
+        warmed = set(kernels)
+        assert 2 < sum(kernel.name == "grouped_gemm" for kernel in warmed) <= 10
+        for tokens, top_k in itertools.product((1, 3, 11, 90, 321, 700), (1, 6, 8)):
+            x = torch.zeros(tokens, 64, dtype=torch.bfloat16)
+            layer(x, x[:, :top_k].int(), x[:, :top_k].float())
+            layer(x, x[:, :top_k].long(), x[:, :top_k])
+    assert set(kernels) == warmed

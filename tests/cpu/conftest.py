@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from mxfp4._backends.cpu import build
+from mxfp4._ops import grouped
 from tests.support import Target
 
 
@@ -10,6 +11,9 @@ from tests.support import Target
 def _no_prepared_calls(monkeypatch):
     """A prepared call would keep the kernel that it was prepared with."""
     monkeypatch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
+    grouped._prepared.cache_clear()
+    yield
+    grouped._prepared.cache_clear()
 
 
 @pytest.fixture(params=build.KERNELS)

@@ -2,7 +2,8 @@
 //
 // Standard input holds cases: a Case, then five buffers, each after its size. For each case it
 // writes the product, and then the codes and scales of x if x is floats. Every buffer has an
-// allocation of exactly its own size, so that AddressSanitizer sees any overrun.
+// allocation of exactly its own size, so that AddressSanitizer sees any overrun. A Case with no
+// rows announces a call on experts instead.
 #include <cstdio>
 #include <vector>
 
@@ -27,8 +28,30 @@ static Bytes read_buffer() {
 
 static void write_buffer(const Bytes& bytes) { std::fwrite(bytes.data(), bytes.size(), 1, stdout); }
 
+// A call on experts is the bytes of its MoeOperands, and then a buffer for each address in them.
+static bool run_experts(i64 threads) {
+  MoeOperands call = load<MoeOperands>(read_buffer().data());
+  call.pool = {nullptr, threads};
+  std::vector<Bytes> buffers;
+  for (const u8** address :
+       {&call.x.data, &call.picks.ids, &call.picks.weights, &call.gate_up.first.codes,
+        &call.gate_up.first.scales, &call.gate_up.bias, &call.down.first.codes,
+        &call.down.first.scales, &call.down.bias}) {
+    *address = buffers.emplace_back(read_buffer()).data();
+  }
+  Bytes out = read_buffer();
+  call.out = out.data();
+  const bool had_memory = mxfp4_moe(&call);
+  write_buffer(out);
+  return had_memory;
+}
+
 int main() {
   for (Case c; std::fread(&c, sizeof c, 1, stdin) == 1;) {
+    if (c.m == 0) {
+      if (!run_experts(c.threads)) return 1;
+      continue;
+    }
     const Bytes values = read_buffer(), x_scales = read_buffer();
     const Bytes codes = read_buffer(), scales = read_buffer(), bias = read_buffer();
     const ThreadPool pool{nullptr, c.threads};

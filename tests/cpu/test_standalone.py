@@ -7,16 +7,19 @@ import struct
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import mxfp4
 from mxfp4._backends.cpu import build, launch
+from mxfp4._backends.moe import Layer, describe_layer
 from mxfp4._core.format import RULE_CARRIES
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
 from mxfp4._runtime import cxx
+from tests.experts import GPT_OSS, Mixture, assert_close
 from tests.support import ALL_MODES, FLOATS, RULES, answer, assert_right, assert_same_bytes, spread
 
 # Each side of a register tile, a column tile, a code tile, a scale tile and a k-tile.
@@ -25,6 +28,13 @@ NS = [1, 3, 4, 7, 9, 15, 16, 17, 31, 32, 33, 47, 49, 65, 130]
 BLOCKS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33]
 # Several tasks down, wide tasks, several slabs, and fewer rows than threads.
 LARGE_SHAPES = [(295, 37, 5), (100, 270, 70), (70, 5, 3100), (1, 1000, 129)]
+
+
+def buffers(*tensors):
+    contents = (
+        b"" if t is None else t.contiguous().view(torch.uint8).numpy().tobytes() for t in tensors
+    )
+    return b"".join(struct.pack("=q", len(data)) + data for data in contents)
 
 
 @dataclass
@@ -46,11 +56,8 @@ class Case:
         dtypes = getattr(self.x, "dtype", None), self.out_dtype, getattr(self.bias, "dtype", None)
         fields = [self.threads, m, n, k // 32, *map(types.get, dtypes), RULE_CARRIES[self.rule]]
         flags = self.rotate, self.shuffled, launch._MODES[self.activations]
-        parts = [struct.pack("=11q", *fields, *flags)]
-        for tensor in (*x, *(SHUFFLED.pack(*weight) if self.shuffled else weight), self.bias):
-            data = b"" if tensor is None else tensor.view(torch.uint8).numpy().tobytes()
-            parts += struct.pack("=q", len(data)), data
-        return b"".join(parts)
+        weight = SHUFFLED.pack(*weight) if self.shuffled else weight
+        return struct.pack("=11q", *fields, *flags) + buffers(*x, *weight, self.bias)
 
     def check(self, output):
         def read(rows, columns, dtype=torch.uint8):
@@ -64,6 +71,31 @@ class Case:
         if torch.is_tensor(self.x):
             quantized = mxfp4.MXFP4Tensor(read(m, k // 2), read(m, k // 32))
             assert_same_bytes(quantized, mxfp4.quantize(x, self.rule, backend="reference"))
+
+
+@dataclass
+class ExpertsCase:
+    layer: Mixture
+    inputs: tuple
+    activations: str
+    threads: int
+
+    def serialized(self):
+        (x, ids, weights), packed = self.inputs, []
+        layer = Layer.of(self.layer.pack(), self.activations, "even")
+        operands = [(stack.packed(), stack.bias) for stack in layer[:2]]
+        library = SimpleNamespace(mxfp4_moe=lambda call: packed.append(call) or True)
+        launch.prepare_moe(describe_layer(layer, *self.inputs), library)(
+            x, operands, ids, weights, x
+        )
+        call = torch.frombuffer(bytearray(packed[0]), dtype=torch.uint8)
+        tensors = call, *self.inputs, *layer.gate_up[:3], *layer.down[:3], x
+        return struct.pack("=q80x", self.threads) + buffers(*tensors)
+
+    def check(self, output):
+        x = self.inputs[0]
+        result = torch.frombuffer(bytearray(output.read(x.nbytes)), dtype=x.dtype).view_as(x)
+        assert_close(result, self.layer.answer(*self.inputs, self.activations), self.activations)
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +117,18 @@ def cases():
         return Case(x, weight, bias, activations, *options, rotated)
 
     shapes = [(pick(MS), pick(NS), pick(BLOCKS)) for _ in range(120)] + LARGE_SHAPES
-    return [case(*shape, activations) for shape in shapes for activations in ALL_MODES]
+
+    def experts_case(count, tokens, activations):
+        options = pick([None, *FLOATS]), pick([False, True]), GPT_OSS, pick([None, "hadamard32"])
+        layer = Mixture(count, pick([32, 160]), pick([32, 96]), *options)
+        x, ids, weights = layer.inputs(tokens, pick([2, 3]), pick(FLOATS))
+        ids[::4, 0], ids[1::4, 1] = -1, count
+        inputs = x, ids.to(pick([torch.int32, torch.int64])), weights.to(pick(FLOATS))
+        return ExpertsCase(layer, inputs, activations, pick([1, 3]))
+
+    dense = [case(*shape, activations) for shape in shapes for activations in ALL_MODES]
+    sizes = (1, 7), (5, 5), (30, 60)
+    return dense + [experts_case(*size, activations) for size in sizes for activations in ALL_MODES]
 
 
 def build_and_check(cases, folder, command, emulator=()):

@@ -1,16 +1,19 @@
 """Builds the kernels for GPUs that are not here, and reads what came out."""
 
 import functools
+import itertools
 import re
 
 import pytest
 import torch
 
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.triton import planner
+from mxfp4._backends.moe import Layer, describe_layer
+from mxfp4._backends.triton import moe, planner
 from mxfp4._backends.triton.chips import TYPICAL
 from mxfp4._core.layouts import PLAIN, SHUFFLED
 from mxfp4._tools.cli import main
+from tests.experts import GPT_OSS, Mixture
 
 pytest.importorskip("triton")
 
@@ -66,6 +69,29 @@ def test_unquantised_activations_are_multiplied_in_bf16(architecture):
     assembly = build(architecture, gemm, staged=False, split=False)
     assert re.search(r"mma\S+bf16|tcgen05\.mma\S+kind::f16|v_mfma_f32_\w+bf16", assembly)
     assert not re.search("block_scale|v_mfma_scale", assembly)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "activations"),
+    [
+        ("sm_90", "unquantized"),
+        ("sm_100", "mxfp4"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in itertools.product(MATRIX_INSTRUCTIONS, ["mxfp4", "fp8"])
+        ),
+    ],
+)
+def test_experts_use_the_best_matrix_instruction(architecture, activations):
+    mixture = Mixture(bias=torch.bfloat16, glu=GPT_OSS, rotation="hadamard32")
+    call = describe_layer(Layer.of(mixture.pack(), activations, "even"), *mixture.inputs(20))
+    chip = TYPICAL[architecture]
+    wanted = (FP8_INSTRUCTIONS if activations == "fp8" else MATRIX_INSTRUCTIONS)[architecture]
+    for kernel in moe.program(call, chip).kernels:
+        compiled = kernel.compile()
+        assert compiled.metadata.shared <= chip.shared_bytes
+        if kernel.name == "grouped_gemm":
+            assert re.search(wanted, compiled.asm["ptx" if chip.capability else "amdgcn"])
 
 
 def test_the_compile_command(tmp_path):

@@ -14,6 +14,7 @@ from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.moe import Mix, Moe
 from mxfp4._core.errors import RejectedBuildError
 from mxfp4._core.format import Rule
+from mxfp4._core.integers import next_power_of_two
 from mxfp4._core.layouts import Layout
 from mxfp4._core.rotation import rotate
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
@@ -26,7 +27,7 @@ _LARGEST_BUCKET = 8192
 
 def batch_bucket(m: int) -> int:
     """The next of 8, 16, 32, 48, 64, 96, 128, 192, ... Batches in a bucket share their kernels."""
-    power = max(8, 1 << (m - 1).bit_length())
+    power = max(8, next_power_of_two(m))
     return min(power * 3 // 4 if 32 < m <= power * 3 // 4 else power, _LARGEST_BUCKET)
 
 
@@ -75,7 +76,10 @@ class Backend(ABC):
         raise NotImplementedError
 
     def moe_kernels(self, moe: Moe) -> tuple[Kernel, ...]:
-        """What `prepare_moe` would build, for building many at once."""
+        """What `prepare_moe` would build.
+
+        They may follow the next power of two of the picks' number, but not top_k or the ids' type.
+        """
         return ()
 
     def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor:

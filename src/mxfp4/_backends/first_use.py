@@ -14,6 +14,8 @@ from torch import Tensor
 
 from mxfp4._backends.base import Backend, Multiply, first_accepted
 from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.moe import Mix, Moe
+from mxfp4._backends.moe_trials import moe_faults
 from mxfp4._backends.reference import Reference
 from mxfp4._core.accuracy import TOLERANCES, excess_error
 from mxfp4._core.errors import BuildError, RejectedBuildError
@@ -35,7 +37,8 @@ class CheckedBackend(Backend):
 
     def __init__(self, stand_in: Backend) -> None:
         self.stand_in = stand_in
-        self._objections: dict[torch.device, str | None] = {}
+        # By device, or for experts by device and mode.
+        self._objections: dict[object, str | None] = {}
         self._lock = threading.Lock()
 
     def is_proven(self, chip: Any) -> bool:
@@ -76,6 +79,19 @@ class CheckedBackend(Backend):
             return self.prepare_unchecked(gemm, plan)
         return self._decided_later(gemm, plan)
 
+    def prepare_moe_unchecked(self, moe: Moe) -> Mix:
+        """`prepare_moe`, once the back end is trusted with experts."""
+        raise NotImplementedError
+
+    def prepare_moe(self, moe: Moe) -> Mix:
+        # No kernel for experts has run on real hardware, so `is_proven` does not waive this check.
+        device, mode = moe.first.device, moe.first.x.format
+        if (device, mode) not in self._objections and _is_capturing(device):
+            raise BuildError("its experts cannot be checked during graph capture; call them first")
+        faults = moe_faults(self.prepare_moe_unchecked, self.layout, device, mode)
+        self._insist((device, mode), device, faults)
+        return self.prepare_moe_unchecked(moe)
+
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         if self._check(x.device):
             return self.quantize_unchecked(x, rule)
@@ -85,26 +101,30 @@ class CheckedBackend(Backend):
         """True if the back end is trusted, and False if the check has to wait. Raises otherwise."""
         if device not in self._objections and self.is_proven(self.chip(device)):
             self._objections[device] = None
-        if device not in self._objections:
-            if _is_capturing(device):
-                warnings.warn(
-                    f"mxfp4 cannot check its {self.name!r} back end during graph capture, so this "
-                    f"graph gets the slower {self.stand_in.name!r}; make one call before capturing",
-                    RuntimeWarning,
-                    stacklevel=2,
-                )
-                return False
-            with self._lock:
-                if device not in self._objections:
-                    self._objections[device] = self._objection(device)
-        if objection := self._objections[device]:
-            raise BuildError(objection)
+        if device not in self._objections and _is_capturing(device):
+            warnings.warn(
+                f"mxfp4 cannot check its {self.name!r} back end during graph capture, so this "
+                f"graph gets the slower {self.stand_in.name!r}; make one call before capturing",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return False
+        self._insist(device, device, self._find_faults(device))
         return True
 
-    def _objection(self, device: torch.device) -> str | None:
+    def _insist(self, subject: object, device: torch.device, faults: Iterator[str]) -> None:
+        """Raises if there is a fault. `faults` is run only the first time for each subject."""
+        if subject not in self._objections:
+            with self._lock:
+                if subject not in self._objections:
+                    self._objections[subject] = self._objection(device, faults)
+        if objection := self._objections[subject]:
+            raise BuildError(objection)
+
+    def _objection(self, device: torch.device, faults: Iterator[str]) -> str | None:
         """Why the back end cannot be used on this device, if it cannot."""
         try:
-            fault = next(self._find_faults(device), None)
+            fault = next(faults, None)
         except BuildError as error:
             return str(error)
         except torch.OutOfMemoryError:

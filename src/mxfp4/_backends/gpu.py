@@ -12,11 +12,12 @@ from torch import Tensor
 from mxfp4._backends.base import Backend, Multiply, OnlyPlan, first_accepted
 from mxfp4._backends.first_use import CheckedBackend
 from mxfp4._backends.gemm import FP4, Gemm
+from mxfp4._backends.moe import MOE_VALUES, Mix, Moe, Operands
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Rule
-from mxfp4._core.memory import ALIGNMENT, dense
+from mxfp4._core.memory import ALIGNMENT, address, dense
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._runtime.launcher import Run, Start, bind
-from mxfp4._runtime.program import Kernel, Launch, Program
+from mxfp4._runtime.program import CALL_VALUES, Kernel, Launch, Program
 from mxfp4._runtime.torch_internals import current_stream
 
 Chip = TypeVar("Chip")
@@ -65,6 +66,10 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
     def load(self, launches: Iterable[Launch], gpu: int) -> Start:
         """The launcher's `Loader`."""
 
+    def moe_program(self, moe: Moe, chip: Chip) -> Program:
+        """For a back end that `runs_experts`. Its parameters are `MOE_VALUES`."""
+        raise NotImplementedError
+
     def gpu_index(self, device: torch.device) -> int:
         return device.index
 
@@ -77,6 +82,9 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         if isinstance(plan, OnlyPlan):
             return self.stand_in.kernels(gemm, next(iter(self.stand_in.plans(gemm))))
         return self.program(gemm, plan, self.chip(gemm.device)).kernels
+
+    def moe_kernels(self, moe: Moe) -> tuple[Kernel, ...]:
+        return self.moe_program(moe, self.chip(moe.first.device)).kernels
 
     def first_use_kernels(self, device: torch.device) -> tuple[Kernel, ...]:
         return self.trial_kernels(self.chip(device))
@@ -148,6 +156,20 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
 
         return multiply
 
+    def prepare_moe_unchecked(self, moe: Moe) -> Mix:
+        device = moe.first.device
+        run = self._bind(self.moe_program(moe, self.chip(device)), device, MOE_VALUES)
+
+        def mix(
+            x: Tensor, operands: Operands, ids: Tensor, weights: Tensor | None, out: Tensor
+        ) -> None:
+            tensors = [x, ids, weights, out]
+            for weight, bias in operands:
+                tensors += weight._codes, weight._scales, bias
+            run(*map(address, tensors), *[0] * (len(MOE_VALUES) - len(tensors)))
+
+        return mix
+
     def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         *leading, k = x.shape
         run = self._quantizer(x.dtype, math.prod(leading), k, rule, x.device)
@@ -162,8 +184,10 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
     ) -> Run:
         return self._bind(self.quantize_program(dtype, rows, k, rule, self.chip(device)), device)
 
-    def _bind(self, program: Program, device: torch.device) -> Run:
-        return bind(program, self.load, device, self.gpu_index(device), current_stream)
+    def _bind(
+        self, program: Program, device: torch.device, parameters: tuple[str, ...] = CALL_VALUES
+    ) -> Run:
+        return bind(program, self.load, device, self.gpu_index(device), current_stream, parameters)
 
     def _aligned_rows(self, tensor: Tensor) -> tuple[Tensor, int]:
         """The tensor as evenly spaced, aligned rows, and the bytes from one to the next."""

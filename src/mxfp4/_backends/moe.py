@@ -10,18 +10,27 @@ A pick whose id is outside [0, E) is skipped.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxfp4._backends.gemm import Gemm
+from mxfp4._core.experts import Glu, PackedExperts, Stack, SwiGLU
+from mxfp4._core.format import Activations, Rule
+from mxfp4._core.layouts import LAYOUTS
 from mxfp4._core.tensor import PackedWeight
 
-# (x, each product's weight and bias, ids, routing weights, out). All are contiguous and 16-byte
-# aligned, and out overlaps no other.
-Mix = Callable[
-    [Tensor, Sequence[tuple[PackedWeight, Tensor | None]], Tensor, Tensor | None, Tensor], None
-]
+# Each product's weight and bias.
+Operands = Sequence[tuple[PackedWeight, Tensor | None]]
+# (x, operands, ids, routing weights, out). All are contiguous and 16-byte aligned, and out overlaps
+# no other.
+Mix = Callable[[Tensor, Operands, Tensor, Tensor | None, Tensor], None]
+# The same as a GPU program's parameters. Absent tensors have the address 0.
+MOE_VALUES = (
+    *("x", "ids", "routing_weights", "out"),
+    *(f"{part}_{product}" for product in (0, 1) for part in ("codes", "scales", "bias")),
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +55,50 @@ class Moe:
     def products(self) -> tuple[Gemm, ...]:
         return (self.first, self.second) if self.second else (self.first,)
 
-    def with_tokens(self, tokens: int) -> "Moe":
-        picks = tokens * self.top_k
-        second = self.second and replace(self.second, m=picks)
-        return replace(self, first=replace(self.first, m=picks), second=second)
+
+class Layer(NamedTuple):
+    """Experts, and the mode that they run in."""
+
+    gate_up: Stack
+    down: Stack
+    interleaved: bool  # of gate_up's bias. Its rows always are.
+    glu: Glu
+    activations: Activations
+    rule: Rule
+
+    @classmethod
+    def of(cls, experts: PackedExperts, activations: Activations, rule: Rule) -> "Layer":
+        parts = experts._gate_up, experts._down, experts._interleaved, experts._glu
+        return cls(*parts, activations, rule)
+
+
+def _gemm(stack: Stack, picks: int, x: Tensor, activations: Activations, rule: Rule) -> Gemm:
+    groups, n, k = stack.shape
+    gemm = Gemm.dense(
+        picks,
+        n,
+        k,
+        x.device,
+        LAYOUTS[stack.layout],
+        x.dtype,
+        activations,
+        rule=rule,
+        rotation=stack.rotation,
+        bias_dtype=None if stack.bias is None else stack.bias.dtype,
+        out_dtype=torch.float32,
+    )
+    return replace(gemm, groups=groups)
+
+
+def describe_product(
+    x: Tensor, stack: Stack, ids: Tensor, activations: Activations, rule: Rule
+) -> Moe:
+    return Moe(ids.shape[1], ids.dtype, _gemm(stack, ids.numel(), x, activations, rule))
+
+
+def describe_layer(layer: Layer, x: Tensor, ids: Tensor, weights: Tensor) -> Moe:
+    gate_up, down, interleaved, glu, activations, rule = layer
+    assert isinstance(glu, SwiGLU)
+    first, second = (_gemm(stack, ids.numel(), x, activations, rule) for stack in (gate_up, down))
+    gated = replace(first.epilogue, out_dtype=x.dtype, glu=glu, bias_is_halves=not interleaved)
+    return Moe(ids.shape[1], ids.dtype, replace(first, epilogue=gated), second, weights.dtype)

@@ -1,6 +1,5 @@
 """The specification, in plain torch, on any device."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from mxfp4._backends.base import Backend, Multiply
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Mix, Moe
+from mxfp4._backends.moe import Mix, Moe, Operands
 from mxfp4._core.experts import alternate
 from mxfp4._core.format import BLOCK, Rule, decode, encode, round_to_fp8
 from mxfp4._core.layouts import PLAIN
@@ -78,7 +77,7 @@ def _expert_product(
 def _mix(
     moe: Moe,
     x: Tensor,
-    operands: Sequence[tuple[PackedWeight, Tensor | None]],
+    operands: Operands,
     ids: Tensor,
     weights: Tensor | None,
     out: Tensor,

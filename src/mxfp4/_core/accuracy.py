@@ -7,6 +7,8 @@ from mxfp4._core.format import Activations
 
 # For `excess_error`.
 TOLERANCES: dict[Activations, float] = {"mxfp4": 1e-4, "fp8": 1e-3, "unquantized": 1e-4}
+# The relative error of a layer of experts with bf16 input, which rounds between its products.
+MOE_TOLERANCES: dict[Activations, float] = {"mxfp4": 0.08, "fp8": 0.03, "unquantized": 6e-3}
 
 
 def excess_error(actual: Tensor, expected: Tensor) -> float:

@@ -57,3 +57,7 @@ def can_write_directly(out: Tensor, operands: tuple[Tensor, ...]) -> bool:
         if first < end and (start < first + tensor.nbytes or not tensor.is_contiguous()):
             return False
     return True
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()

@@ -2,18 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from mxfp4._backends import first_that_builds, moe_candidates
 from mxfp4._backends.base import Backend
-from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Mix, Moe
-from mxfp4._core.experts import Stack, SwiGLU
+from mxfp4._backends.moe import Mix, Moe, describe_product
+from mxfp4._core.experts import Stack
 from mxfp4._core.format import Activations, Rule
-from mxfp4._core.layouts import LAYOUTS
 from mxfp4._core.memory import dense
 from mxfp4._ops import checks
 
@@ -28,46 +25,6 @@ def piece_tokens(down: Stack, top_k: int) -> int:
     _, hidden, intermediate = down.shape
     pick_bytes = hidden * _SCRATCH_PER_HIDDEN + intermediate * _SCRATCH_PER_INTERMEDIATE
     return max(1, SCRATCH_BYTES // (top_k * pick_bytes))
-
-
-def _gemm(stack: Stack, picks: int, x: Tensor, activations: Activations, rule: Rule) -> Gemm:
-    groups, n, k = stack.shape
-    gemm = Gemm.dense(
-        picks,
-        n,
-        k,
-        x.device,
-        LAYOUTS[stack.layout],
-        x.dtype,
-        activations,
-        rule=rule,
-        rotation=stack.rotation,
-        bias_dtype=None if stack.bias is None else stack.bias.dtype,
-        out_dtype=torch.float32,
-    )
-    return replace(gemm, groups=groups)
-
-
-def describe_product(
-    x: Tensor, stack: Stack, ids: Tensor, activations: Activations, rule: Rule
-) -> Moe:
-    return Moe(ids.shape[1], ids.dtype, _gemm(stack, ids.numel(), x, activations, rule))
-
-
-def describe_layer(
-    x: Tensor,
-    gate_up: Stack,
-    down: Stack,
-    interleaved: bool,
-    glu: SwiGLU,
-    ids: Tensor,
-    weights: Tensor,
-    activations: Activations,
-    rule: Rule,
-) -> Moe:
-    first, second = (_gemm(stack, ids.numel(), x, activations, rule) for stack in (gate_up, down))
-    gated = replace(first.epilogue, out_dtype=x.dtype, glu=glu, bias_is_halves=not interleaved)
-    return Moe(ids.shape[1], ids.dtype, replace(first, epilogue=gated), second, weights.dtype)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -5,13 +5,14 @@ wanted, it runs only the two products, and torch does the rest.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from mxfp4._backends import moe_candidates
+from mxfp4._backends.moe import Layer as Layer
+from mxfp4._backends.moe import describe_layer
 from mxfp4._core.experts import Glu, PackedExperts, Stack, SwiGLU, alternate
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.memory import can_write_directly
@@ -74,19 +75,7 @@ def moe(
         backend: a back end's name, or None for the fastest.
     """
     moe_checks.check_experts(experts)
-    layer = Layer(
-        experts._gate_up, experts._down, experts._interleaved, experts._glu, activations, rule
-    )
-    return mix(layer, x, topk_ids, topk_weights, out, backend)
-
-
-class Layer(NamedTuple):
-    gate_up: Stack
-    down: Stack
-    interleaved: bool  # of gate_up's bias. Its rows always are.
-    glu: Glu
-    activations: Activations
-    rule: Rule
+    return mix(Layer.of(experts, activations, rule), x, topk_ids, topk_weights, out, backend)
 
 
 def mix(
@@ -133,19 +122,16 @@ def mix(
 def _in_pieces(
     layer: Layer, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor, backend: str | None
 ) -> None:
-    gate_up, down, interleaved, glu, activations, rule = layer
     if not ids.numel():
         out.zero_()
         return
-    step = grouped.piece_tokens(down, ids.shape[1])
+    step = grouped.piece_tokens(layer.down, ids.shape[1])
     whole = x, ids, weights, out
     pieces = [whole] if len(x) <= step else zip(*(torch.split(t, step) for t in whole), strict=True)
     for x, ids, weights, out in pieces:
-        if type(glu) is SwiGLU:
-            call = grouped.describe_layer(
-                x, gate_up, down, interleaved, glu, ids, weights, activations, rule
-            )
-            grouped.run(call, x, (gate_up, down), ids, weights, out, backend)
+        if type(layer.glu) is SwiGLU:
+            call = describe_layer(layer, x, ids, weights)
+            grouped.run(call, x, (layer.gate_up, layer.down), ids, weights, out, backend)
         else:
             out.copy_(_unfused(layer, x, ids, weights, backend))
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfp4._backends.moe import Layer
 from mxfp4._core.experts import Stack, SwiGLU
 from mxfp4._ops import gradients, grouped, moe_checks, routing
-from mxfp4._ops.moe import Layer, mix
+from mxfp4._ops.moe import mix
 from mxfp4._ops.operators import register
 
 _WEIGHTS = "Tensor codes, Tensor scales, SymInt[] shape, str layout, str? rotation"

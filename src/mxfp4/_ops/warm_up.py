@@ -3,10 +3,16 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from mxfp4._backends import candidates
+import torch
+
+from mxfp4._backends import candidates, moe_candidates
 from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.moe import Layer, Moe, describe_layer, describe_product
 from mxfp4._backends.tuning import dispatch
-from mxfp4._ops import planning
+from mxfp4._core.experts import SwiGLU
+from mxfp4._core.format import FLOAT_DTYPES
+from mxfp4._core.integers import next_power_of_two
+from mxfp4._ops import grouped, planning
 from mxfp4._runtime.builders import fill_cache
 from mxfp4._runtime.program import Kernel
 
@@ -19,8 +25,22 @@ def _at_each_batch_size(largest: Gemm) -> Iterator[Gemm]:
         yield replace(largest, m=m)
 
 
-def prepare_up_to(largest: Iterable[Gemm]) -> None:
-    """Builds and loads all that each product needs, at its own M and at any smaller one."""
+def moe_calls(layer: Layer, dtype: torch.dtype, max_tokens: int) -> Iterator[Moe]:
+    """Calls that between them need every kernel that the layer can, whatever its routing is."""
+    gate_up, down, _, glu, activations, rule = layer
+    experts, device = down.shape[0], down.codes.device
+    most_picks = min(max_tokens * experts, max(experts, grouped.piece_tokens(down, 1)))
+    x = torch.empty(0, dtype=dtype, device=device)
+    for power in range(next_power_of_two(most_picks).bit_length()):
+        ids = torch.empty((1 << power, 1), dtype=torch.int64, device="meta")
+        if type(glu) is SwiGLU:
+            yield from (describe_layer(layer, x, ids, ids.to(kind)) for kind in FLOAT_DTYPES)
+        else:
+            yield from (describe_product(x, s, ids, activations, rule) for s in (gate_up, down))
+
+
+def prepare_up_to(largest: Iterable[Gemm], moes: Iterable[Moe] = ()) -> None:
+    """Builds and loads what each product needs at its own M or a smaller one, and each `Moe`."""
     products = (gemm for gemm in dict.fromkeys(largest) if not gemm.is_empty)
     by_kernels: dict[object, Gemm] = {}
     kernels: list[Kernel] = []
@@ -30,6 +50,13 @@ def prepare_up_to(largest: Iterable[Gemm]) -> None:
             needed = planning.likely_kernels(gemm)
             kernels += needed
             by_kernels[product, needed] = gemm
+    mixes: dict[object, Moe] = {}
+    for moe in dict.fromkeys(moes):
+        needed = moe_candidates(None, moe.first.device)[0].moe_kernels(moe)
+        kernels += needed
+        mixes[moe.first.device, needed] = moe
     fill_cache(kernels)
     for gemm in by_kernels.values():
         planning.prepare(gemm, None)
+    for moe in mixes.values():
+        grouped.prepare(moe, None)

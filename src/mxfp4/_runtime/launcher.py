@@ -11,8 +11,8 @@ import torch
 from mxfp4._runtime.program import CALL_VALUES, Launch, Program
 from mxfp4._runtime.torch_internals import allocator
 
-# Runs a program, given the values that `CALL_VALUES` names.
-Run = Callable[[int, int, int, int, int, int, int, int], None]
+# Runs a program, given the values that its parameters name.
+Run = Callable[..., None]
 # Makes some launches in turn, given their packed arguments and the handle of a queue.
 Start = Callable[[Any, int], None]
 # Builds and loads launches that share their arguments, for the GPU of this index.
@@ -25,6 +25,7 @@ def bind(
     device: torch.device,
     gpu: int,
     current_queue: Callable[[int], int],
+    parameters: Sequence[str] = CALL_VALUES,
 ) -> Run:
     """Loads all that the program needs. The result only launches.
 
@@ -39,7 +40,7 @@ def bind(
     to later work on the same queue.
     """
     scope: dict[str, Any] = {"current_queue": current_queue, "gpu": gpu}
-    lines = [f"def run({', '.join(CALL_VALUES)}):", "queue = current_queue(gpu)"]
+    lines = [f"def run({', '.join(parameters)}):", "queue = current_queue(gpu)"]
     for name, size in program.scratch.items():
         scope[f"new_{name}"] = allocator((size,), torch.uint8, device)
         lines.append(f"{name} = ({name}_buffer := new_{name}()).data_ptr()")

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-# What a call supplies, in the order that the launcher takes it. Absent tensors have the address 0.
+# What a dense call supplies, in the launcher's order. Absent tensors have the address 0.
 # x's rows are evenly spaced, and the spacing is given both in bytes and in 16-byte vectors.
 CALL_VALUES = ("x", "x_scales", "row_bytes", "row_vectors", "codes", "scales", "bias", "out")
 
@@ -37,7 +37,7 @@ def macro_options(**macros: int | str) -> tuple[str, ...]:
 
 
 class Arguments(NamedTuple):
-    """Each value is a constant, or the name of one of `CALL_VALUES` or of a scratch buffer."""
+    """Each value is a constant, or the name of a call's value or of a scratch buffer."""
 
     values: tuple[int | str, ...]
     struct_format: str | None = None  # if the kernel takes them as one struct

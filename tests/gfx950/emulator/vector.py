@@ -151,10 +151,23 @@ _define("v_mul_f32", operator.mul)
 _define("v_fma_f32", _fma)
 _define("v_rcp_f32", np.reciprocal)
 _define("v_rcp_iflag_f32", np.reciprocal)
+_define("v_exp_f32", lambda a: lanewise.flush_subnormals(np.exp2(a)))
+_define("v_ldexp_f32", np.ldexp, "f32 i32")
+# A division is a fixed sequence, whose last instruction gets both operands again. Only the result
+# of the whole is modelled: the correctly rounded quotient.
+_define("v_div_fmas_f32", _fma)
+_define("v_div_fixup_f32", lambda estimate, denominator, numerator: numerator / denominator)
 _define("v_cvt_f32_f16", lambda a: a.astype(np.float32))
 _define("v_cvt_f16_f32", lambda a: a.astype(np.float16))
 _define("v_cvt_pk_f16_f32", lambda a, b: _pack(a.astype(np.float16), b.astype(np.float16)))
 _define("v_cvt_pk_bf16_f32", lambda a, b: _pack(*np.stack([a, b]).astype(ml_dtypes.bfloat16)))
+
+
+@opcode("v_div_scale_f32", operand_modifiers=True)
+def _scale_for_division(wave, instruction):
+    destination, was_scaled, *operands = instruction.operands
+    wave.set_vector(destination, _sources(wave, instruction, operands, [_F32])[0])
+    wave.set_scalar(was_scaled, 0)
 
 
 @opcode("v_fmac_f32", operand_modifiers=True)
@@ -219,8 +232,10 @@ def _truth_table(wave, instruction):
 
 
 _RELATIONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_ORDERS = ("lt", "le", "gt", "ge")
 _FLOAT_RELATIONS = {
-    **{name: _RELATIONS[name] for name in ("eq", "lt", "le", "gt", "ge")},
+    **{name: _RELATIONS[name] for name in ("eq", *_ORDERS)},
+    **{f"n{name}": lambda a, b, name=name: ~_RELATIONS[name](a, b) for name in _ORDERS},
     "neq": operator.ne,
     "o": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "u": lambda a, b: np.isnan(a) | np.isnan(b),

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import struct
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,9 +11,10 @@ from torch import Tensor
 from mxfp4._backends.base import Multiply
 from mxfp4._backends.cpu.threads import THREAD_POOL, thread_pool
 from mxfp4._backends.gemm import FP4, Gemm
-from mxfp4._backends.moe import Mix, Moe
+from mxfp4._backends.moe import Mix, Moe, Operands
 from mxfp4._core.experts import SwiGLU
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
+from mxfp4._core.memory import address
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
 # The enumerators and structs of operands.h.
@@ -93,7 +93,7 @@ def prepare_moe(moe: Moe, library: ctypes.CDLL) -> Mix:
 
     def mix(
         x: Tensor,
-        operands: Sequence[tuple[PackedWeight, Tensor | None]],
+        operands: Operands,
         ids: Tensor,
         weights: Tensor | None,
         out: Tensor,
@@ -103,12 +103,12 @@ def prepare_moe(moe: Moe, library: ctypes.CDLL) -> Mix:
             stacks[index * len(_STACK) : (index + 1) * len(_STACK)] = (
                 *(weight._codes.data_ptr(), weight._scales.data_ptr()),
                 *(gemm.n, gemm.weight.is_shuffled),
-                *(_address(bias), _TYPES[gemm.epilogue.bias_dtype], gemm.x.rotation is not None),
+                *(address(bias), _TYPES[gemm.epilogue.bias_dtype], gemm.x.rotation is not None),
             )
         packed = _MOE_OPERANDS.pack(
             *thread_pool(),
             *(x.data_ptr(), 0, first.k * x.itemsize, *x_form, carry, False),
-            *(ids.data_ptr(), *picks_form, _address(weights), _TYPES[moe.routing_dtype]),
+            *(ids.data_ptr(), *picks_form, address(weights), _TYPES[moe.routing_dtype]),
             *stacks,
             *gate,
             out.data_ptr(),
@@ -118,10 +118,6 @@ def prepare_moe(moe: Moe, library: ctypes.CDLL) -> Mix:
             raise MemoryError(f"no memory to take {moe.tokens} tokens through their experts")
 
     return mix
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
 
 
 def quantize(x: Tensor, rule: Rule, library: ctypes.CDLL, rotate: bool = False) -> MXFP4Tensor:

@@ -8,8 +8,10 @@ import torch
 
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import GpuBackend
+from mxfp4._backends.moe import Moe
 from mxfp4._backends.triton import build, planner, plans
 from mxfp4._backends.triton.chips import TYPICAL, Chip, chip_of
+from mxfp4._backends.triton.moe import program as moe_program
 from mxfp4._backends.triton.plans import Plan
 from mxfp4._core.format import Rule
 from mxfp4._core.layouts import SHUFFLED
@@ -32,6 +34,7 @@ class Triton(GpuBackend[Chip]):
     layout = SHUFFLED
     status = "run and timed on an H100; emulated for gfx950; only compiled for other GPUs"
     targets: ClassVar = TYPICAL
+    runs_experts = True
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":
@@ -54,6 +57,9 @@ class Triton(GpuBackend[Chip]):
 
     def program(self, gemm: Gemm, plan: Plan, chip: Chip) -> Program:
         return plan.program(gemm, chip)
+
+    def moe_program(self, moe: Moe, chip: Chip) -> Program:
+        return moe_program(moe, chip)
 
     def quantize_program(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip

@@ -16,8 +16,12 @@ from mxfp4._runtime.program import Arguments, Kernel, Launch
 _MODULES = {
     "quantize": "quantize",
     "quantize_fp8": "quantize",
+    "rotate": "quantize",
     "gemm": "gemm",
     "sum_splits": "gemm",
+    "sort_picks": "experts",
+    "grouped_gemm": "experts",
+    "sum_picks": "experts",
 }
 _POINTER_TYPES = {
     torch.bfloat16: "*bf16",
@@ -25,6 +29,7 @@ _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.uint8: "*u8",
     torch.uint32: "*u32",
+    torch.int32: "*i32",
 }
 # These may be views that start anywhere. Every other pointer is 16-byte aligned.
 _UNALIGNED = ("bias", "x_scales", "w_scales")
@@ -43,14 +48,14 @@ class TritonKernel(Kernel):
 
     @classmethod
     def of(
-        cls, name: str, chip: Chip, warps: int, stages: int = 1, **settings: torch.dtype | int
+        cls, name: str, chip: Chip, warps: int, stages: int = 1, **settings: torch.dtype | float
     ) -> "TritonKernel":
         settings["EARLY_LAUNCH"] = chip.has_dependent_launch
         return cls(name, tuple(settings.items()), chip, warps, stages)
 
     @property
-    def constants(self) -> dict[str, int]:
-        return {name: value for name, value in self.options if isinstance(value, int)}
+    def constants(self) -> dict[str, float]:
+        return {name: value for name, value in self.options if value not in _POINTER_TYPES}
 
     @property
     def suffix(self) -> str:
@@ -78,7 +83,7 @@ class TritonKernel(Kernel):
         function = getattr(module, self.name)
         signature = dict.fromkeys(function.arg_names, "i32")
         for name, value in self.options:
-            signature[name] = "constexpr" if isinstance(value, int) else _POINTER_TYPES[value]
+            signature[name] = _POINTER_TYPES.get(value, "constexpr")
         aligned = {
             (index,): [["tt.divisibility", 16]]
             for index, (name, kind) in enumerate(signature.items())
@@ -99,7 +104,7 @@ def _compiled_for(kernel: TritonKernel, device_index: int) -> Any:
     return kernel.compile()
 
 
-def _runner(launch: Launch, gpu: int) -> tuple[Callable[..., None], tuple[int, ...]]:
+def _runner(launch: Launch, gpu: int) -> tuple[Callable[..., None], tuple[float, ...]]:
     kernel = launch.kernel
     assert isinstance(kernel, TritonKernel)
     compiled = _compiled_for(kernel, gpu)

@@ -106,8 +106,13 @@ def _suits(plan: Plan, gemm: Gemm, chip: Chip) -> bool:
     )
 
 
+def covering_tile(m: int) -> int:
+    """The tokens of the least tile that holds `m`, or else of the largest."""
+    return next((tokens for tokens in _TILE_TOKENS if tokens >= m), _TILE_TOKENS[-1])
+
+
 def _candidates(gemm: Gemm, chip: Chip) -> Iterator[Plan]:
-    covering = next((tokens for tokens in _TILE_TOKENS if tokens >= gemm.m), _TILE_TOKENS[-1])
+    covering = covering_tile(gemm.m)
     heights = [tokens for tokens in _TILE_TOKENS if covering // 2 <= tokens <= covering]
     # An FP8 scale depends on the whole token, which no program of the GEMM sees beforehand.
     stagings = (False, True) if gemm.x.rule else (gemm.x.format == "fp8",)

@@ -1,6 +1,7 @@
 """The ways to run a product: each plan's kernels and grids, as pure functions."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,13 +19,22 @@ _QUANTIZE_FP8_BLOCKS = 64
 _ADDED_FEATURES = 256
 
 
+class Rows(NamedTuple):
+    """Activations in memory. Each place is a launch's argument."""
+
+    dtype: torch.dtype
+    buffer: str = "x"
+    scales: int | str = "x_scales"
+    row_vectors: int | str = "row_vectors"
+
+
 def _quantize(
     chip: Chip,
-    x: torch.dtype,
     out: torch.dtype,
     m: int,
     k: int,
     rule: Rule,
+    source: Rows,
     to: tuple[str, int | str],
 ) -> Launch:
     """Writes codes and scales, or else dequantised values, to the buffers that `to` names."""
@@ -32,27 +42,35 @@ def _quantize(
         "quantize",
         chip,
         warps=2,
-        x=x,
+        x=source.dtype,
         out=out,
         scales=torch.uint8,
         TOKENS=_QUANTIZE_TOKENS,
         TILE_BLOCKS=_QUANTIZE_BLOCKS,
     )
     programs = ceil_div(m, _QUANTIZE_TOKENS) * ceil_div(k, BLOCK * _QUANTIZE_BLOCKS)
-    return kernel.launch((programs, 1), "x", *to, m, "row_vectors", k // BLOCK, RULE_CARRIES[rule])
+    values = source.buffer, *to, m, source.row_vectors, k // BLOCK, RULE_CARRIES[rule]
+    return kernel.launch((programs, 1), *values)
 
 
 def _quantize_fp8(
-    chip: Chip, x: torch.dtype, out: torch.dtype, m: int, k: int, to: tuple[str, int | str]
+    chip: Chip, out: torch.dtype, m: int, k: int, source: Rows, to: tuple[str, int | str]
 ) -> Launch:
     kernel = TritonKernel.of(
-        "quantize_fp8", chip, 4, x=x, out=out, scales=torch.uint8, TILE_BLOCKS=_QUANTIZE_FP8_BLOCKS
+        "quantize_fp8",
+        chip,
+        4,
+        x=source.dtype,
+        out=out,
+        scales=torch.uint8,
+        TILE_BLOCKS=_QUANTIZE_FP8_BLOCKS,
     )
-    return kernel.launch((m, 1), "x", *to, m, "row_vectors", k // BLOCK, FP8_CARRY)
+    return kernel.launch((m, 1), source.buffer, *to, m, source.row_vectors, k // BLOCK, FP8_CARRY)
 
 
 def quantize_program(dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip) -> Program:
-    return Program((_quantize(chip, dtype, torch.uint8, rows, k, rule, ("codes", "scales")),), {})
+    launch = _quantize(chip, torch.uint8, rows, k, rule, Rows(dtype), ("codes", "scales"))
+    return Program((launch,), {})
 
 
 def uses_fp4_units(gemm: Gemm, chip: Chip) -> bool:
@@ -62,6 +80,25 @@ def uses_fp4_units(gemm: Gemm, chip: Chip) -> bool:
 def staged_dtype(gemm: Gemm, chip: Chip) -> torch.dtype:
     """What a separate quantiser writes: codes, or values that then need no dequantising."""
     return torch.uint8 if uses_fp4_units(gemm, chip) else torch.bfloat16
+
+
+def codes_dtype(gemm: Gemm, chip: Chip) -> torch.dtype:
+    return torch.uint8 if uses_fp4_units(gemm, chip) else torch.uint32
+
+
+def stage(gemm: Gemm, chip: Chip, m: int, source: Rows, name: str) -> tuple[Program, Rows]:
+    """Quantises `m` rows of the product's activations into scratch memory of this name."""
+    k, rule, dtype = gemm.k, gemm.x.rule, staged_dtype(gemm, chip)
+    row_bytes = k // 2 if dtype == torch.uint8 and rule else k * dtype.itemsize
+    scratch = {name: m * row_bytes}
+    to: tuple[str, int | str] = name, 0
+    if dtype == torch.uint8:
+        scratch[f"{name}_scales"], to = m * k // BLOCK, (name, f"{name}_scales")
+    if rule:
+        launch = _quantize(chip, dtype, m, k, rule, source, to)
+    else:
+        launch = _quantize_fp8(chip, dtype, m, k, source, to)
+    return Program((launch,), scratch), Rows(dtype, *to, row_bytes // ALIGNMENT)
 
 
 @dataclass(frozen=True)
@@ -82,30 +119,19 @@ class Plan:
 
     def program(self, gemm: Gemm, chip: Chip) -> Program:
         m, n, k, rule = gemm.m, gemm.n, gemm.k, gemm.x.rule
-        codes = torch.uint8 if uses_fp4_units(gemm, chip) else torch.uint32
+        codes = codes_dtype(gemm, chip)
         bias = gemm.epilogue.bias_dtype or torch.float32
         has_bias = gemm.epilogue.bias_dtype is not None
         launches, scratch = [], {}
-        x = gemm.x.dtype if gemm.x.is_float else codes
-        x_buffers: tuple[str, int | str] = "x", "x_scales"
-        row_vectors: int | str = "row_vectors"
+        staging, x = Program((), {}), Rows(gemm.x.dtype if gemm.x.is_float else codes)
         if self.staged:
-            x = staged_dtype(gemm, chip)
-            row_bytes = k // 2 if x == torch.uint8 and rule else k * x.itemsize
-            scratch["staged"], row_vectors = m * row_bytes, row_bytes // ALIGNMENT
-            x_buffers = "staged", 0
-            if x == torch.uint8:
-                scratch["staged_scales"], x_buffers = m * k // BLOCK, ("staged", "staged_scales")
-            if rule:
-                launches.append(_quantize(chip, gemm.x.dtype, x, m, k, rule, x_buffers))
-            else:
-                launches.append(_quantize_fp8(chip, gemm.x.dtype, x, m, k, x_buffers))
+            staging, x = stage(gemm, chip, m, x, "staged")
         kernel = TritonKernel.of(
             "gemm",
             chip,
             self.warps,
             self.stages,
-            x=x,
+            x=x.dtype,
             x_scales=torch.uint8,
             w_codes=codes,
             w_scales=torch.uint8,
@@ -125,7 +151,7 @@ class Plan:
             SPLIT_K_TILES=self.split_k_tiles(k),
         )
         sums = "out" if self.splits == 1 else "partial_sums"
-        values = *x_buffers, "codes", "scales", "bias", sums, m, row_vectors
+        values = x.buffer, x.scales, "codes", "scales", "bias", sums, m, x.row_vectors
         grid = self.tiles(m, n), self.splits
         launches.append(kernel.launch(grid, *values, RULE_CARRIES[rule] if rule else 0))
         if self.splits > 1:
@@ -144,4 +170,4 @@ class Plan:
             )
             grid = m * ceil_div(n, _ADDED_FEATURES), 1
             launches.append(adder.launch(grid, sums, "bias", "out", m))
-        return Program(tuple(launches), scratch)
+        return staging.then(Program(tuple(launches), scratch))

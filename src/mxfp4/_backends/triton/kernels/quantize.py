@@ -1,4 +1,4 @@
-"""The quantisers, for `mxfp4.quantize` and for the first launch of a product that is not fused."""
+"""The quantisers and the rotation, for `mxfp4.quantize` and for launches ahead of a product."""
 
 import triton
 import triton.language as tl
@@ -93,3 +93,30 @@ def quantize_fp8(
         else:
             _store(out, to_fp8_codes(elements), token, m, first, row_blocks, TILE_BLOCKS)
             _store(scales, own_scales.to(tl.uint8), token, m, first, row_blocks, TILE_BLOCKS)
+
+
+@triton.jit
+def rotate(
+    x: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    NORMALIZER: tl.constexpr,
+    TILE_BLOCKS: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
+) -> None:
+    """`count` contiguous blocks, bit for bit and by the same shuffles as in _core/rotation.py."""
+    STAGES: tl.constexpr = 5
+    blocks = tl.program_id(0).to(tl.int64) * TILE_BLOCKS + tl.arange(0, TILE_BLOCKS)
+    offsets, inside = (
+        blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :],
+        (blocks < count)[:, None],
+    )
+    await_predecessor(EARLY_LAUNCH)
+
+    values = tl.load(x + offsets, inside, 0).to(tl.float32)
+    for _ in tl.static_range(STAGES):
+        first, second = tl.split(values.reshape(TILE_BLOCKS, BLOCK // 2, 2))
+        values = (
+            tl.join(first + second, first - second).permute(0, 2, 1).reshape(TILE_BLOCKS, BLOCK)
+        )
+    tl.store(out + offsets, (values * NORMALIZER).to(out.dtype.element_ty), inside)

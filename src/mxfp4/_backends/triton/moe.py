@@ -1,0 +1,168 @@
+"""The program for a call on experts. Tiles come from the dense planner, and are not tuned."""
+
+from dataclasses import replace
+
+import torch
+
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.moe import Moe
+from mxfp4._backends.triton import planner
+from mxfp4._backends.triton.build import TritonKernel
+from mxfp4._backends.triton.chips import Chip
+from mxfp4._backends.triton.plans import Plan, Rows, codes_dtype, stage, uses_fp4_units
+from mxfp4._core.experts import SwiGLU
+from mxfp4._core.format import BLOCK
+from mxfp4._core.integers import ceil_div, next_power_of_two
+from mxfp4._core.memory import ALIGNMENT
+from mxfp4._core.rotation import NORMALIZER, rotated_dtype
+from mxfp4._runtime.program import Program
+
+# So few picks seldom share an expert, so sorting them would save little.
+_MOST_UNSORTED_PICKS = 8
+_EXPERTS_PER_UNSORTED_PICK = 4
+_SORTED_AT_ONCE = 512
+_ROTATED_BLOCKS = 32
+_ADDED_FEATURES = 256
+_INDEX = torch.int32
+
+
+def _is_sorted(gemm: Gemm) -> bool:
+    most = max(_MOST_UNSORTED_PICKS, gemm.groups // _EXPERTS_PER_UNSORTED_PICK)
+    return next_power_of_two(gemm.m) > most
+
+
+def _plan(gemm: Gemm, chip: Chip) -> Plan:
+    """That of one expert's likely rows against all the experts that are likely to be picked."""
+    share = ceil_div(next_power_of_two(gemm.m), gemm.groups)
+    rows = planner.covering_tile(share if _is_sorted(gemm) else 1)
+    experts = gemm.groups if _is_sorted(gemm) else min(gemm.groups, _MOST_UNSORTED_PICKS)
+    ranked = planner.ranked(replace(gemm, m=rows, n=gemm.n * experts, groups=1), chip)
+    staged = gemm.x.format != "unquantized"
+    suited = (plan for plan in ranked if plan.splits == 1 and plan.staged == staged)
+    return max(suited, key=lambda plan: plan.tokens)  # the best of the tallest
+
+
+def _dense_rows(dtype: torch.dtype, buffer: str, k: int) -> Rows:
+    return Rows(dtype, buffer, 0, k * dtype.itemsize // ALIGNMENT)
+
+
+def _id_words(moe: Moe) -> int:
+    return moe.ids_dtype.itemsize // _INDEX.itemsize
+
+
+def _sort(moe: Moe, chip: Chip) -> Program:
+    picks, experts = moe.first.m, moe.first.groups
+    pointers = dict.fromkeys(("ids", "order", "starts"), _INDEX)
+    kernel = TritonKernel.of(
+        "sort_picks", chip, 4, 1, **pointers, EXPERTS=experts, TILE=_SORTED_AT_ONCE
+    )
+    launch = kernel.launch((experts, 1), *pointers, picks, _id_words(moe))
+    sizes = {"order": picks * _INDEX.itemsize, "starts": (experts + 1) * _INDEX.itemsize}
+    return Program((launch,), sizes)
+
+
+def _rotate(chip: Chip, m: int, k: int, source: Rows, name: str) -> tuple[Program, Rows]:
+    dtype, blocks = rotated_dtype(source.dtype), m * k // BLOCK
+    kernel = TritonKernel.of(
+        "rotate",
+        chip,
+        2,
+        x=source.dtype,
+        out=dtype,
+        NORMALIZER=NORMALIZER,
+        TILE_BLOCKS=_ROTATED_BLOCKS,
+    )
+    launch = kernel.launch((ceil_div(blocks, _ROTATED_BLOCKS), 1), source.buffer, name, blocks)
+    return Program((launch,), {name: m * k * dtype.itemsize}), _dense_rows(dtype, name, k)
+
+
+def _product(moe: Moe, index: int, chip: Chip, source: str, out: str) -> Program:
+    gemm = moe.products[index]
+    picks_per_row = 1 if index else moe.top_k
+    rows, epilogue = gemm.m // picks_per_row, gemm.epilogue
+    program, x = Program((), {}), _dense_rows(gemm.x.dtype, source, gemm.k)
+    if gemm.x.rotation:
+        program, x = _rotate(chip, rows, gemm.k, x, f"rotated_{index}")
+        gemm = replace(gemm, x=replace(gemm.x, rotation=None, dtype=x.dtype))
+    plan, is_sorted, glu = _plan(gemm, chip), _is_sorted(gemm), epilogue.glu or SwiGLU()
+    if plan.staged:
+        staging, x = stage(gemm, chip, rows, x, f"staged_{index}")
+        program = program.then(staging)
+    kernel = TritonKernel.of(
+        "grouped_gemm",
+        chip,
+        plan.warps,
+        plan.stages,
+        x=x.dtype,
+        x_scales=torch.uint8,
+        w_codes=codes_dtype(gemm, chip),
+        w_scales=torch.uint8,
+        bias=epilogue.bias_dtype or torch.float32,
+        out=epilogue.out_dtype,
+        ids=_INDEX,
+        order=_INDEX,
+        starts=_INDEX,
+        N=gemm.n,
+        BLOCKS=gemm.k // BLOCK,
+        EXPERTS=gemm.groups,
+        PADDED_EXPERTS=next_power_of_two(gemm.groups),
+        SORTED=is_sorted,
+        SHUFFLED=gemm.weight.is_shuffled,
+        FP4_UNITS=uses_fp4_units(gemm, chip),
+        FP8_CODES=uses_fp4_units(gemm, chip) and gemm.x.format == "fp8",
+        MIXED=chip.has_mixed_product,
+        HAS_BIAS=epilogue.bias_dtype is not None,
+        BIAS_IS_HALVES=epilogue.bias_is_halves,
+        GATED=epilogue.glu is not None,
+        ALPHA=glu.alpha,
+        LIMIT=glu.limit or 0.0,
+        UP_OFFSET=glu.up_offset,
+        TOKENS=plan.tokens,
+        FEATURES=plan.features,
+        TILE_BLOCKS=plan.tile_k // BLOCK,
+    )
+    # At worst, every expert has a last tile that is not full.
+    tiles = min(gemm.m, gemm.m // plan.tokens + gemm.groups) if is_sorted else gemm.m
+    launch = kernel.launch(
+        (tiles * ceil_div(gemm.n, plan.features), 1),
+        *(x.buffer, x.scales, f"codes_{index}", f"scales_{index}", f"bias_{index}", out),
+        *(("ids", "order", "starts") if is_sorted else ("ids", 0, 0)),
+        *(gemm.m, _id_words(moe), picks_per_row, x.row_vectors),
+    )
+    return program.then(Program((launch,), {}))
+
+
+def _sum(moe: Moe, chip: Chip, source: str) -> Program:
+    assert moe.routing_dtype
+    hidden = moe.first.k
+    kernel = TritonKernel.of(
+        "sum_picks",
+        chip,
+        warps=2,
+        outputs=torch.float32,
+        ids=_INDEX,
+        weights=moe.routing_dtype,
+        out=moe.first.x.dtype,
+        N=hidden,
+        EXPERTS=moe.first.groups,
+        FEATURES=_ADDED_FEATURES,
+    )
+    grid = moe.tokens * ceil_div(hidden, _ADDED_FEATURES), 1
+    values = source, "ids", "routing_weights", "out", moe.tokens, moe.top_k, _id_words(moe)
+    return Program((kernel.launch(grid, *values),), {})
+
+
+def program(moe: Moe, chip: Chip) -> Program:
+    start = _sort(moe, chip) if _is_sorted(moe.first) else Program((), {})
+    if not (down := moe.second):
+        return start.then(_product(moe, 0, chip, "x", "out"))
+    between = {
+        "gated": down.m * down.k * down.x.dtype.itemsize,
+        "outputs": down.m * down.n * torch.float32.itemsize,
+    }
+    return (
+        start.then(Program((), between))
+        .then(_product(moe, 0, chip, "x", "gated"))
+        .then(_product(moe, 1, chip, "gated", "outputs"))
+        .then(_sum(moe, chip, "outputs"))
+    )
