@@ -179,13 +179,16 @@ def test_a_wrong_result_of_ours_gets_no_time_and_spares_other_shapes(monkeypatch
 def test_how_far_a_result_may_be_from_the_reference(contestant, dtype, allowed, refused):
     expected = torch.randn(64, 64)
 
+    work = workload.Workload([(1, 32, 32)], torch.device("cpu"), Setting())
+    work._reference = lambda mode: expected
+
     def fault(error):
-        return workload.fault(contestant, (expected * (1 + error)).to(dtype), expected, False)
+        return work.fault(contestant, (expected * (1 + error)).to(dtype), len(expected))
 
     assert not fault(allowed)
     assert fault(refused)
     assert fault(float("nan"))
-    assert "shape" in workload.fault(contestant, expected[:1], expected, False)
+    assert "shape" in work.fault(contestant, expected[:1], len(expected))
 
 
 def test_the_in_model_clock_takes_off_the_norms(monkeypatch):

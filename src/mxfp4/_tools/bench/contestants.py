@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,12 +35,12 @@ _ACTIVATIONS = {
 @dataclass(frozen=True)
 class Contestant:
     name: str
-    prepare: Callable[[Inputs], Entry]
+    prepare: Callable[[Any], Entry]  # from its workload's `inputs`
     activations: Activations | None  # which product it must give. None if it computes nothing
     meaning: str = ""  # for the legend
     rounds_to_fp8: bool = False  # whether it rounds x first, with scales of its own choosing
     # Compiles for all shapes before any is timed, and returns the errors of those that failed.
-    build: Callable[[list[Shape], torch.device], dict[Shape, BaseException]] | None = None
+    build: Callable[[Any, torch.device], dict[Any, BaseException]] | None = None
 
     @property
     def is_ours(self) -> bool:

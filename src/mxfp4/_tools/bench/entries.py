@@ -19,15 +19,19 @@ class Setting:
     gpu_clocks: tuple[str, ...] = clocks.GPU_CLOCKS
 
 
+def copies_for(weight_bytes: int, device: torch.device, setting: Setting) -> range:
+    if device.type == "cuda":
+        return range(clocks.copies_needed(weight_bytes))
+    return range(clocks.dram_copies_needed(weight_bytes) if setting.dram else 1)
+
+
 @dataclass(frozen=True)
 class Inputs:
     weight: mxfp4.MXFP4Tensor
     setting: Setting
 
     def copies(self, weight_bytes: int) -> range:
-        if self.weight.device.type == "cuda":
-            return range(clocks.copies_needed(weight_bytes))
-        return range(clocks.dram_copies_needed(weight_bytes) if self.setting.dram else 1)
+        return copies_for(weight_bytes, self.weight.device, self.setting)
 
 
 @dataclass(frozen=True)

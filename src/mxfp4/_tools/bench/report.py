@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 
 from mxfp4._tools.bench.results import Results
-from mxfp4._tools.bench.suites import Shape, shape_label
+from mxfp4._tools.bench.suites import Case, MoeShape, shape_label
 
 CLOCK_TITLES = {
     "graph": "Graph clock: calls back to back in a CUDA graph, weights from GPU memory",
@@ -23,7 +23,7 @@ def conditions(results: Results) -> str:
     return f"{results.hardware}; back end {results.backend!r}{kernel}{outliers}"
 
 
-def _cell(results: Results, row: dict[str, float], name: str, shape: Shape | None) -> str:
+def _cell(results: Results, row: dict[str, float], name: str, shape: Case | None) -> str:
     if name not in row:
         return "failed" if shape in results.failures.get(name, {}) else "-"
     time = f"{row[name]:.2f}" if row[name] < 100 else f"{row[name]:,.0f}"
@@ -31,10 +31,23 @@ def _cell(results: Results, row: dict[str, float], name: str, shape: Shape | Non
     return time if name == results.subject or ratio is None else f"{time} ({ratio:.2f}x)"
 
 
+def _rows(results: Results) -> tuple[str, str]:
+    """The first column's title, and what a row is."""
+    if isinstance(results.shapes[0], MoeShape):
+        return (
+            "Tokens",
+            "Each row takes some tokens through one layer's experts, with given routing.",
+        )
+    return (
+        "M x N x K",
+        "Each row multiplies activations [M, K] by a weight [N, K]: M tokens, K inputs, N outputs.",
+    )
+
+
 def _print_legend(results: Results, console: Console) -> None:
     subject = results.subject
     console.print(
-        "Each row multiplies activations [M, K] by a weight [N, K]: M tokens, K inputs, N outputs."
+        f"{_rows(results)[1]}"
         "\nTimes are in µs, so lower is faster. Each product was checked before it was timed."
         f"\n(2.00x) means that a column took twice as long as {subject}, and (0.50x) half as long."
         "\ngeomean is the geometric mean of a column, if it has a time for every shape."
@@ -53,7 +66,7 @@ def print_tables(results: Results, console: Console) -> None:
     for clock, timed in results.times.items():
         console.print(f"\n{CLOCK_TITLES[clock]}", style="bold")
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        table.add_column("M x N x K", no_wrap=True)
+        table.add_column(_rows(results)[0], no_wrap=True)
         names = [name for name in results.legend if name in timed or name in results.failures]
         for name in names:
             table.add_column(name, justify="right", overflow="fold")

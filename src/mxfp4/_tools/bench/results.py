@@ -1,7 +1,7 @@
 """The figures of one run."""
 
-import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 import mxfp4
 from mxfp4._tools.bench.contestants import FLOOR
 from mxfp4._tools.bench.peak import Peak
-from mxfp4._tools.bench.suites import Shape, shape_label
+from mxfp4._tools.bench.suites import Case, operations, shape_label
 
 _JSON_VERSION = 1
 
@@ -20,14 +20,14 @@ class Results:
     hardware: str
     backend: str
     kernel: str | None  # the instruction set, on a CPU
-    shapes: list[Shape]
+    shapes: Sequence[Case]
     outliers: bool
     subject: str  # the contestant of ours that ratios compare with
     peak: Peak | None = None  # measured last
     # clock -> contestant -> shape -> µs
-    times: dict[str, dict[str, dict[Shape, float]]] = field(default_factory=dict)
+    times: dict[str, dict[str, dict[Case, float]]] = field(default_factory=dict)
     # contestant -> shape -> why it has no time
-    failures: dict[str, dict[Shape, str]] = field(default_factory=dict)
+    failures: dict[str, dict[Case, str]] = field(default_factory=dict)
     # Every contestant, in order, with what it is.
     legend: dict[str, str] = field(default_factory=dict)
 
@@ -39,7 +39,7 @@ class Results:
             for shape, reason in reasons.items()
         ]
 
-    def row(self, clock: str, shape: Shape | None) -> dict[str, float]:
+    def row(self, clock: str, shape: Case | None) -> dict[str, float]:
         """Each contestant's time on a shape, or for None the geometric mean if it ran them all."""
         columns = self.times[clock].items()
         if shape:
@@ -50,17 +50,17 @@ class Results:
     def ratio(self, row: dict[str, float], name: str) -> float | None:
         return row[name] / row[self.subject] if self.subject in row else None
 
-    def roofline(self, clock: str, shape: Shape | None) -> float | None:
+    def roofline(self, clock: str, shape: Case | None) -> float | None:
         """The longer of the read floor and the arithmetic at the peak rate. See `row`."""
         if not self.peak or FLOOR not in self.row(clock, shape):
             return None
         return statistics.geometric_mean(
-            max(self.times[clock][FLOOR][one], 2 * math.prod(one) / self.peak.operations_per_us)
+            max(self.times[clock][FLOOR][one], operations(one) / self.peak.operations_per_us)
             for one in ([shape] if shape else self.shapes)
         )
 
     def to_json(self) -> dict[str, Any]:
-        def figures(shape: Shape | None) -> dict[str, Any]:
+        def figures(shape: Case | None) -> dict[str, Any]:
             rows = {clock: self.row(clock, shape) for clock in self.times}
             return {
                 clock: {

@@ -3,22 +3,23 @@
 import contextlib
 import functools
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends import candidates
+from mxfp4._backends import candidates, moe_candidates
 from mxfp4._backends.cpu import Cpu, build
 from mxfp4._core.errors import BuildError
 from mxfp4._tools.bench import clocks, peak
 from mxfp4._tools.bench.contestants import Contestant
 from mxfp4._tools.bench.entries import Setting
+from mxfp4._tools.bench.moe import MoeWorkload
 from mxfp4._tools.bench.results import Results
-from mxfp4._tools.bench.suites import Shape, shape_label
-from mxfp4._tools.bench.workload import Workload, fault
+from mxfp4._tools.bench.suites import Case, MoeShape, shape_label
+from mxfp4._tools.bench.workload import BaseWorkload, Workload
 
 
 class Observer(Protocol):
@@ -45,15 +46,14 @@ def hardware_name(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def _measure(contestant: Contestant, workload: Workload, m: int) -> dict[str, float]:
-    entry, setting = workload.entry(contestant), workload.inputs.setting
+def _measure(contestant: Contestant, workload: BaseWorkload, m: int) -> dict[str, float]:
+    entry, setting = workload.entry(contestant), workload.setting
     x, eager = workload.x[:m].to(entry.x_dtype), entry.eager or entry.products[0]
     if contestant.activations:
-        expected = workload.expected(contestant.activations)[:m]
         for product in dict.fromkeys([entry.products[0], entry.products[-1], eager]):
             result = product(x)
             assert isinstance(result, Tensor)
-            if reason := fault(contestant, result, expected, setting.outliers):
+            if reason := workload.fault(contestant, result, m):
                 raise WrongResultError(reason)
 
     calls = [functools.partial(product, x) for product in entry.products]
@@ -76,18 +76,21 @@ def _clocks(device: torch.device, setting: Setting) -> tuple[str, ...]:
 
 
 def _workloads(
-    shapes: list[Shape], device: torch.device, setting: Setting
-) -> Iterator[tuple[Shape, Workload]]:
-    by_weight: dict[tuple[int, ...], list[Shape]] = {}
+    shapes: Sequence[Case], device: torch.device, setting: Setting
+) -> Iterator[tuple[Case, BaseWorkload]]:
+    by_weight: dict[object, list[Any]] = {}
     for shape in shapes:
         by_weight.setdefault(shape[1:], []).append(shape)
     for group in by_weight.values():
-        workload = Workload(group, device, setting)
+        kind = MoeWorkload if isinstance(group[0], MoeShape) else Workload
+        workload = kind(group, device, setting)
         yield from ((shape, workload) for shape in group)
 
 
-def _backend_and_kernel(name: str | None, device: torch.device) -> tuple[str, str | None]:
-    first, *fallbacks = candidates(name, device)
+def _backend_and_kernel(
+    name: str | None, device: torch.device, is_moe: bool
+) -> tuple[str, str | None]:
+    first, *fallbacks = (moe_candidates if is_moe else candidates)(name, device)
     if not isinstance(first, Cpu):
         return first.name, None
     try:
@@ -100,7 +103,7 @@ def _backend_and_kernel(name: str | None, device: torch.device) -> tuple[str, st
     return first.name, kernel
 
 
-def _record(results: Results, name: str, shape: Shape, times: dict[str, float]) -> None:
+def _record(results: Results, name: str, shape: Case, times: dict[str, float]) -> None:
     for clock, us in times.items():
         if us > 0:
             results.times[clock].setdefault(name, {})[shape] = us
@@ -109,7 +112,7 @@ def _record(results: Results, name: str, shape: Shape, times: dict[str, float]) 
 
 
 def run(
-    shapes: list[Shape],
+    shapes: Sequence[Case],
     contestants: list[Contestant],
     device: torch.device,
     observer: Observer,
@@ -122,7 +125,7 @@ def run(
     """
     results = Results(
         hardware_name(device),
-        *_backend_and_kernel(setting.backend, device),
+        *_backend_and_kernel(setting.backend, device, isinstance(shapes[0], MoeShape)),
         shapes,
         setting.outliers,
         subject=next(contestant.name for contestant in contestants if contestant.is_ours),

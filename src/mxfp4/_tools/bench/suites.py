@@ -1,9 +1,23 @@
 """The named sets of shapes."""
 
+import math
+from typing import NamedTuple
+
 Shape = tuple[int, int, int]  # (M, N, K)
 
 
-def shape_label(shape: Shape | None) -> str:
+class MoeShape(NamedTuple):
+    tokens: int
+    layer: str  # in MOE_LAYERS
+    routing: str  # "uniform" or "skewed"
+
+
+Case = Shape | MoeShape
+
+
+def shape_label(shape: Case | None) -> str:
+    if isinstance(shape, MoeShape):
+        return f"{shape.tokens} on {shape.layer}, {shape.routing}"
     return "x".join(map(str, shape)) if shape else "geomean"
 
 
@@ -58,3 +72,38 @@ SUITES: dict[str, list[Shape]] = {
     "sweep": [(m, _HIDDEN, _HIDDEN) for m in sorted(_POWERS_OF_TWO + _ODD_BATCHES)],
     "layers": [(m, n, k) for n, k in _LAYERS for m in _SERVED_BATCHES],
 }
+
+
+class MoeLayer(NamedTuple):
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    is_gpt_oss: bool = False  # with its biases and its gate
+
+
+MOE_LAYERS = {
+    "gpt-oss-20b": MoeLayer(32, 4, 2880, 2880, is_gpt_oss=True),
+    "gpt-oss-120b": MoeLayer(128, 4, 2880, 2880, is_gpt_oss=True),
+    "Qwen3-30B-A3B": MoeLayer(128, 8, 2048, 768),
+    "DeepSeek-R1/8": MoeLayer(256, 8, 7168, 2048 // _RANKS),
+}
+_MOE_CPU_BATCHES = [1, 8, 32, 128]
+_MOE_GPU_BATCHES = [*_MOE_CPU_BATCHES, 1024, 8192]
+
+
+def moe_suite(is_cpu: bool) -> list[MoeShape]:
+    return [
+        MoeShape(tokens, layer, routing)
+        for routing in ("uniform", "skewed")
+        for layer in MOE_LAYERS
+        for tokens in (_MOE_CPU_BATCHES if is_cpu else _MOE_GPU_BATCHES)
+    ]
+
+
+def operations(shape: Case) -> int:
+    """Multiplications and additions."""
+    if not isinstance(shape, MoeShape):
+        return 2 * math.prod(shape)
+    layer = MOE_LAYERS[shape.layer]
+    return 2 * shape.tokens * layer.top_k * 3 * layer.hidden * layer.intermediate

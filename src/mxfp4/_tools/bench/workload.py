@@ -1,5 +1,7 @@
 """The inputs of a benchmark, and the check of each contestant's result."""
 
+from abc import ABC, abstractmethod
+
 import torch
 from torch import Tensor
 
@@ -20,60 +22,84 @@ _OUTLIER_CHANNELS = slice(17, None, 512)
 _OUTLIER_FACTOR = 200
 
 
-class Workload:
-    """One weight and its activations, for shapes that differ only in M.
+def activations_for(m: int, k: int, generator: torch.Generator, setting: Setting) -> Tensor:
+    x = torch.randn(m, k, generator=generator, device=generator.device)
+    if setting.outliers:
+        x[:, _OUTLIER_CHANNELS] *= _OUTLIER_FACTOR
+    return x.bfloat16()
 
-    A batch is their first M rows, so the weight's copies and the reference's products are shared.
+
+class BaseWorkload(ABC):
+    """Weights and their activations, for shapes that differ only in M.
+
+    A batch is their first M rows, so the weights' copies and the reference's results are shared.
     """
 
-    def __init__(self, shapes: list[Shape], device: torch.device, setting: Setting) -> None:
-        m, n, k = max(shapes)
-        generator = torch.Generator(device).manual_seed(0)
-        x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
-        if setting.outliers:
-            x[:, _OUTLIER_CHANNELS] *= _OUTLIER_FACTOR
-        self.x = x.bfloat16()
-        self.inputs = Inputs(mxfp4.quantize(w), setting)
+    inputs: object  # what a contestant prepares from
+
+    def __init__(self, x: Tensor, setting: Setting) -> None:
+        self.x, self.setting = x, setting
         self._entries: dict[Contestant, Entry] = {}
         self._expected: dict[Activations, Tensor] = {}
 
+    @abstractmethod
+    def _reference(self, mode: Activations) -> Tensor: ...
+
+    @abstractmethod
+    def _is_right(self, contestant: Contestant, result: Tensor, expected: Tensor) -> bool: ...
+
     def entry(self, contestant: Contestant) -> Entry:
-        if self.inputs.setting.dram:  # too many copies to keep for all the contestants at once
+        if self.setting.dram:  # too many copies to keep for all the contestants at once
             return contestant.prepare(self.inputs)
         if contestant not in self._entries:
             self._entries[contestant] = contestant.prepare(self.inputs)
         return self._entries[contestant]
 
-    def expected(self, mode: Activations) -> Tensor:
+    def fault(self, contestant: Contestant, result: Tensor, m: int) -> str | None:
+        """What is wrong with a result for the first M rows, if anything is."""
+        mode = contestant.activations
+        assert mode
         if mode not in self._expected:
-            weight = self.inputs.weight
-            self._expected[mode] = mxfp4.linear(
-                self.x, weight, activations=mode, out_dtype=torch.float32, backend="reference"
-            )
-        return self._expected[mode]
-
-
-def fault(contestant: Contestant, result: Tensor, expected: Tensor, outliers: bool) -> str | None:
-    """What is wrong with a result, if anything is."""
-    if result.shape != expected.shape:
-        return f"its result has the shape {tuple(result.shape)}, not {tuple(expected.shape)}"
-    difference = result - expected
-    error = float(difference.norm() / expected.norm())
-    is_exact = accuracy.excess_error(result, expected) <= accuracy.TOLERANCES["mxfp4"]
-    if not contestant.is_ours:
-        # Peers may round partial sums, which spoils single outputs near zero.
-        is_right = error <= _TOLERANCE + (_E4M3_ROUNDING if contestant.rounds_to_fp8 else 0)
-    elif tolerances := _OWN_TOLERANCES.get(contestant.activations):
-        # Among a few outputs, rounding to bf16 can by itself exceed the tolerance.
-        is_right = is_exact or error <= tolerances[result.dtype]
-    else:
-        # The contract holds single outputs to the leaderboard's test on normal input only.
-        is_right = is_exact and (
-            outliers or torch.allclose(result.float(), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+            self._expected[mode] = self._reference(mode)
+        expected = self._expected[mode][:m]
+        if result.shape != expected.shape:
+            return f"its result has the shape {tuple(result.shape)}, not {tuple(expected.shape)}"
+        if self._is_right(contestant, result, expected):
+            return None
+        difference = result - expected
+        return (
+            f"its result differs from the reference by up to {float(difference.abs().max()):.3g}, "
+            f"and by {float(difference.norm() / expected.norm()):.2e} of its norm"
         )
-    if is_right:
-        return None
-    return (
-        f"its result differs from the reference by up to {float(difference.abs().max()):.3g}, "
-        f"and by {error:.2e} of its norm"
-    )
+
+
+class Workload(BaseWorkload):
+    inputs: Inputs
+
+    def __init__(self, shapes: list[Shape], device: torch.device, setting: Setting) -> None:
+        m, n, k = max(shapes)
+        generator = torch.Generator(device).manual_seed(0)
+        super().__init__(activations_for(m, k, generator, setting), setting)
+        w = torch.randn(n, k, generator=generator, device=device)
+        self.inputs = Inputs(mxfp4.quantize(w), setting)
+
+    def _reference(self, mode: Activations) -> Tensor:
+        weight = self.inputs.weight
+        return mxfp4.linear(
+            self.x, weight, activations=mode, out_dtype=torch.float32, backend="reference"
+        )
+
+    def _is_right(self, contestant: Contestant, result: Tensor, expected: Tensor) -> bool:
+        error = float((result - expected).norm() / expected.norm())
+        is_exact = accuracy.excess_error(result, expected) <= accuracy.TOLERANCES["mxfp4"]
+        if not contestant.is_ours:
+            # Peers may round partial sums, which spoils single outputs near zero.
+            return error <= _TOLERANCE + (_E4M3_ROUNDING if contestant.rounds_to_fp8 else 0)
+        if tolerances := _OWN_TOLERANCES.get(contestant.activations):
+            # Among a few outputs, rounding to bf16 can by itself exceed the tolerance.
+            return is_exact or error <= tolerances[result.dtype]
+        # The contract holds single outputs to the leaderboard's test on normal input only.
+        return is_exact and (
+            self.setting.outliers
+            or torch.allclose(result.float(), expected, rtol=_TOLERANCE, atol=_TOLERANCE)
+        )

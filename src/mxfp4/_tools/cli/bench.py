@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -14,13 +15,13 @@ from rich.progress import Progress
 
 from mxfp4._backends import BACKENDS
 from mxfp4._core.format import ACTIVATIONS, BLOCK, BLOCK_BYTES
-from mxfp4._tools.bench import clocks, contestants, report
+from mxfp4._tools.bench import clocks, contestants, moe, report
 from mxfp4._tools.bench import run as benchmark
 from mxfp4._tools.bench.contestants import Contestant
 from mxfp4._tools.bench.entries import Setting
 from mxfp4._tools.bench.progress import Tracker
 from mxfp4._tools.bench.results import Results
-from mxfp4._tools.bench.suites import SUITES, Shape
+from mxfp4._tools.bench.suites import SUITES, Case, MoeShape, moe_suite
 from mxfp4._tools.cli.arguments import UsageError, add_shapes, check_writable, parse_shapes
 from mxfp4._tools.cli.products import default_device
 
@@ -31,16 +32,23 @@ _MODES = {mode: (mode,) for mode in ACTIVATIONS} | {
     "both": ("mxfp4", "unquantized"),
     "all": ACTIVATIONS,
 }
-_USUAL_MODES = {"decode": "both", "prefill": "both", "sweep": "both", "layers": "all"}
+_USUAL_MODES = {
+    "decode": "both",
+    "prefill": "both",
+    "sweep": "both",
+    "layers": "all",
+    "moe": "unquantized",
+}
+_USUAL_CLOCKS = {"layers": ("in-model",), "moe": ("graph",)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shapes(parser)
     parser.add_argument(
         "--suite",
-        choices=list(SUITES),
+        choices=[*SUITES, "moe"],
         help="a named set of shapes instead: the leaderboard's, a large model's at small or "
-        "large M, M from 1 to 8192, or the layers of four real models",
+        "large M, M from 1 to 8192, or the dense layers or experts of real models",
     )
     parser.add_argument(
         "--min-m", type=int, default=1, metavar="M", help="leave out shapes with a smaller M"
@@ -56,7 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=list(_MODES),
         help="our modes to time: mxfp4 is W4A4, fp8 is W4A8, unquantized is W4A16, and both is "
         "W4A4 and W4A16. Ratios are to the first (default: all for layers, both for decode, "
-        "prefill and sweep, and otherwise mxfp4)",
+        "prefill and sweep, unquantized for moe, and otherwise mxfp4)",
     )
     parser.add_argument(
         "--float32",
@@ -75,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--clocks",
         nargs="+",
         choices=clocks.GPU_CLOCKS,
-        help="on a GPU, use only these (default: in-model for layers, and otherwise all)",
+        help="on a GPU, use only these (default: in-model for layers, graph for moe, or else all)",
     )
     parser.add_argument(
         "--outliers",
@@ -127,14 +135,14 @@ def _device_for(backend: str | None) -> torch.device:
     return torch.device("cpu")
 
 
-def _check_dram(shapes: list[Shape], device: torch.device) -> None:
+def _check_dram(shapes: Sequence[Case], device: torch.device) -> None:
     if device.type != "cpu":
         raise UsageError(
             "--dram is for CPUs, since a GPU's clocks always read weights from its memory; "
             "to time the CPU, add --backend cpu"
         )
     least = clocks.least_dram_weight_bytes()
-    for m, n, k in shapes:
+    for m, n, k in (shape for shape in shapes if not isinstance(shape, MoeShape)):
         if n * k // BLOCK * (BLOCK_BYTES + 1) < least:
             raise UsageError(
                 f"--dram cannot keep the weights of {m}x{n}x{k} out of this CPU's caches; "
@@ -142,11 +150,23 @@ def _check_dram(shapes: list[Shape], device: torch.device) -> None:
             )
 
 
-def _shapes(options: argparse.Namespace) -> list[Shape]:
+def _check_moe(options: argparse.Namespace) -> None:
+    if options.plot or options.float32 is not None:
+        raise UsageError("--plot and --float32 are for dense products, not for --suite moe")
+    if options.backend and not BACKENDS[options.backend].runs_experts:
+        raise UsageError(f"--backend {options.backend} has no kernels for experts")
+
+
+def _shapes(options: argparse.Namespace, device: torch.device) -> Sequence[Case]:
     if options.suite and options.shapes:
         raise UsageError("give --suite or --shapes, not both")
-    shapes = SUITES[options.suite] if options.suite else parse_shapes(options.shapes)
-    if (largest := max(shapes)[0]) < options.min_m:
+    shapes: Sequence[Case]
+    if options.suite == "moe":
+        _check_moe(options)
+        shapes = moe_suite(device.type == "cpu")
+    else:
+        shapes = SUITES[options.suite] if options.suite else parse_shapes(options.shapes)
+    if (largest := max(shape[0] for shape in shapes)) < options.min_m:
         raise UsageError(f"--min-m {options.min_m} leaves no shape; the largest M is {largest}")
     return [shape for shape in shapes if shape[0] >= options.min_m]
 
@@ -154,7 +174,7 @@ def _shapes(options: argparse.Namespace) -> list[Shape]:
 def _setting(options: argparse.Namespace, device: torch.device) -> Setting:
     if options.clocks and device.type != "cuda":
         raise UsageError("--clocks is for GPUs; a CPU has the wall clock, and --dram")
-    usual = ["in-model"] if options.suite == "layers" else clocks.GPU_CLOCKS
+    usual = _USUAL_CLOCKS.get(options.suite, clocks.GPU_CLOCKS)
     gpu_clocks = tuple(dict.fromkeys(options.clocks or usual))
     return Setting(options.backend, options.outliers, options.dram, gpu_clocks)
 
@@ -162,12 +182,14 @@ def _setting(options: argparse.Namespace, device: torch.device) -> Setting:
 def _entrants(options: argparse.Namespace, device: torch.device) -> list[Contestant]:
     words = options.activations or [_USUAL_MODES.get(options.suite, "mxfp4")]
     modes = dict.fromkeys(mode for word in words for mode in _MODES[word])
-    ours = [contestants.ours(mode) for mode in modes]
+    is_moe = options.suite == "moe"
+    ours = [moe.ours(mode) if is_moe else contestants.ours(mode) for mode in modes]
     if options.float32 is not None:
         wide_modes = dict.fromkeys(options.float32 or list(modes)[:1])
         ours += [contestants.ours(mode, float32_output=True) for mode in wide_modes]
     with contextlib.redirect_stdout(sys.stderr):  # looking for aiter imports it, and it prints
-        peers = {peer.flag_name: peer for peer in contestants.peers(device)}
+        found = moe.peers(device, next(iter(modes))) if is_moe else contestants.peers(device)
+    peers = {peer.flag_name: peer for peer in found}
     names = peers if options.peers is None else dict.fromkeys(map(str.lower, options.peers))
     for name in names:
         if name not in peers:
@@ -183,7 +205,7 @@ def _partial_file(path: Path) -> Path | None:
 
 
 def _run_with_progress(
-    shapes: list[Shape],
+    shapes: Sequence[Case],
     entrants: list[Contestant],
     device: torch.device,
     setting: Setting,
@@ -202,11 +224,11 @@ def _run_with_progress(
 
 
 def run(options: argparse.Namespace) -> None:
-    shapes = _shapes(options)
+    device = _device_for(options.backend)
+    shapes = _shapes(options, device)
     json_to_stdout = options.json == _STANDARD_OUTPUT
     if options.json and not json_to_stdout:
         check_writable("--json", options.json)
-    device = _device_for(options.backend)
     setting, entrants = _setting(options, device), _entrants(options, device)
     if options.plot:
         _check_plot(options.plot, entrants, setting)

@@ -1,0 +1,63 @@
+"""`mxfp4 bench --suite moe`, on layers small enough for a test."""
+
+import json
+
+import pytest
+import torch
+
+import mxfp4
+from mxfp4._tools.bench import clocks, moe, peak, suites
+from mxfp4._tools.bench.entries import Setting
+from mxfp4._tools.cli import main
+
+COMMAND = "bench", "--suite", "moe", "--backend", "cpu", "--min-m", "32"
+
+
+@pytest.fixture(autouse=True)
+def _small_layers(monkeypatch):
+    monkeypatch.setattr(clocks, "_WALL_SECONDS", 0)
+    monkeypatch.setattr(peak, "measure", lambda device: None)
+    for name in list(suites.MOE_LAYERS):
+        monkeypatch.delitem(suites.MOE_LAYERS, name)
+    monkeypatch.setitem(suites.MOE_LAYERS, "small", suites.MoeLayer(8, 2, 64, 32, is_gpt_oss=True))
+
+
+def test_every_contestant_is_checked_and_timed(capsys):
+    assert main([*COMMAND, "--activations", "unquantized", "fp8", "--json"]) == 0
+    captured = capsys.readouterr()
+    document = json.loads(captured.out)
+    assert [row["shape"] for row in document["shapes"]] == [
+        [tokens, "small", routing] for routing in ("uniform", "skewed") for tokens in (32, 128)
+    ]
+    names = ["mxfp4 W4A16", "mxfp4 W4A8", "torch bf16", "linear calls", "read floor"]
+    assert list(document["geometric_mean"]["wall"]) == names
+    assert "128 on small, skewed" in captured.err
+
+
+def test_a_wrong_layer_is_not_timed(monkeypatch, capsys):
+    right = mxfp4.moe
+
+    def wrong(x, experts, ids, weights, **options):
+        is_reference = options["backend"] == "reference"
+        return right(x, experts, ids, weights if is_reference else weights.flip(1), **options)
+
+    monkeypatch.setattr(mxfp4, "moe", wrong)
+    assert main([*COMMAND, "--peers"]) == 1
+    assert "differs from the reference" in capsys.readouterr().err
+
+
+def test_skewed_routing_favours_a_few_experts():
+    def busiest_over_idlest(routing):
+        shape = suites.MoeShape(2000, "small", routing)
+        counts = moe.MoeWorkload([shape], torch.device("cpu"), Setting()).ids.flatten().bincount()
+        return counts.max() / counts.min()
+
+    assert busiest_over_idlest("uniform") < 1.3
+    assert busiest_over_idlest("skewed") > 4
+
+
+@pytest.mark.parametrize("option", ["--plot", "--float32"])
+def test_options_for_dense_products_are_refused(option, capsys):
+    with pytest.raises(SystemExit):
+        main([*COMMAND, option])
+    assert "not for --suite moe" in capsys.readouterr().err
