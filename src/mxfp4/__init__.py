@@ -4,7 +4,7 @@ from mxfp4 import _moved, compat, leaderboard, nn  # noqa: F401 (_moved serves o
 from mxfp4._core.experts import PackedExperts, SwiGLU
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._layers.warm_up import warm_up
-from mxfp4._loading import from_pretrained, load
+from mxfp4._loading import from_pretrained, load, patch_transformers
 from mxfp4._ops import moe_operators as _operators  # noqa: F401 (registers all with torch)
 from mxfp4._ops.linear import linear
 from mxfp4._ops.moe import moe, pack_experts
@@ -25,6 +25,7 @@ __all__ = [
     "nn",
     "pack",
     "pack_experts",
+    "patch_transformers",
     "quantize",
     "warm_up",
 ]

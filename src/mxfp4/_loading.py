@@ -7,8 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._core.format import FLOAT_DTYPES
+from mxfp4._core.format import FLOAT_DTYPES, Activations
 from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._ops.checks import check_activations
+
+# With these, transformers would have to find the config or the weights itself.
+_CHOOSES_FILES = ("config", "subfolder", "variant")
 
 
 def load(path: str | os.PathLike[str]) -> Mapping[str, Tensor | MXFP4Tensor]:
@@ -30,8 +34,10 @@ def from_pretrained(
     device: torch.device | str | int = "cpu",
     dtype: torch.dtype | None = None,
     revision: str | None = None,
+    activations: Activations | None = None,
+    **transformers_arguments: Any,
 ) -> Any:
-    """Returns a transformers model from a dense Quark or compressed-tensors checkpoint.
+    """Returns a transformers model from a Quark, compressed-tensors or gpt-oss checkpoint.
 
     Each layer runs under the checkpoint's own activation mode, rule and rotation.
 
@@ -40,12 +46,38 @@ def from_pretrained(
         device: where to put the model.
         dtype: the type of the activations and of unquantised weights. By default the config's.
         revision: a branch, tag or commit on the Hub.
+        activations: a mode for every MXFP4 layer, in place of the checkpoint's.
+        transformers_arguments: for transformers' `from_pretrained`, such as `device_map`.
     """
-    from mxfp4._integrations.transformers.hub import locate
+    from mxfp4._integrations.transformers.hub import DOWNLOAD_OPTIONS, locate
     from mxfp4._integrations.transformers.pretrained import load_model
     from mxfp4._integrations.transformers.source import Source
 
-    if dtype is not None and dtype not in FLOAT_DTYPES:
-        raise TypeError(f"dtype must be torch.bfloat16, float16 or float32, not {dtype!r}")
-    device = torch.device(device)
-    return load_model(Source(locate(path_or_hub_id, revision)), device, dtype)
+    arguments, device = transformers_arguments, torch.device(device)
+    chosen = arguments.pop("torch_dtype", None) if dtype is None else dtype
+    if isinstance(chosen, str):  # as transformers takes it
+        chosen = None if chosen == "auto" else getattr(torch, chosen, chosen)
+    if chosen is not None and chosen not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be torch.bfloat16, float16 or float32, not {chosen!r}")
+    if activations is not None:
+        check_activations(activations)
+    if arguments.get("device_map") is not None and device.type != "cpu":
+        raise ValueError("pass either device or device_map, not both")
+    if name := next((name for name in _CHOOSES_FILES if arguments.pop(name, None)), None):
+        raise TypeError(
+            f"mxfp4.from_pretrained does not take {name}; call mxfp4.patch_transformers(), and "
+            "then transformers' own from_pretrained"
+        )
+    downloading = {name: arguments.pop(name) for name in DOWNLOAD_OPTIONS if name in arguments}
+    source = Source(locate(path_or_hub_id, revision, **downloading))
+    return load_model(source, device, chosen, activations, **arguments)
+
+
+def patch_transformers() -> None:
+    """From now on, transformers keeps MXFP4 checkpoints packed and runs them on our kernels.
+
+    That holds for its `from_pretrained` and `pipeline`, and so for whatever calls them.
+    """
+    from mxfp4._integrations.transformers.opt_in import patch
+
+    patch()

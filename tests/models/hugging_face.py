@@ -39,3 +39,40 @@ def assert_same_model(actual, expected):
 def assert_near(actual, expected):
     """Another order of summation may flip a rounding. W4A16 for W4A4 would be 0.05 away."""
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0.02)
+
+
+TINY = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+TINY |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": 1}
+_MIXTURE = {"num_experts_per_tok": 2, "num_local_experts": 3, "head_dim": 32}
+MIXTURES = {
+    "qwen3_moe": {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96},
+    "mixtral": _MIXTURE,  # its experts' layers are w1, w2 and w3
+    "granitemoe": _MIXTURE,  # stored fused, under other names
+    "gpt_oss": _MIXTURE | {"intermediate_size": 64},  # transposed, interleaved, biased and square
+}
+
+
+@torch.no_grad()
+def exact_model(kind, **sizes):
+    """A float32 model whose weights MXFP4 holds exactly, so it is the right answer for W4A16."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **TINY | MIXTURES.get(kind, {}) | sizes)
+    model = Auto.from_config(config, dtype=torch.float32).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_(std=0.3)
+        elif parameter.ndim > 1 and parameter.shape[-1] % 32 == 0:
+            is_transposed = ".c_" in name or (kind == "gpt_oss" and parameter.ndim == 3)
+            rows = parameter.mT if is_transposed else parameter
+            rows.copy_(mxfp4.quantize(torch.randn(rows.shape) / 8).dequantize())
+    return model
+
+
+def assert_answers_as(model, floats):
+    expected = logits(floats)
+    tolerance = 1e-4 * expected.abs().max().item()
+    torch.testing.assert_close(logits(model).cpu(), expected, rtol=0, atol=tolerance)
+
+
+def notes(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "mxfp4"]

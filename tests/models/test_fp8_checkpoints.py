@@ -13,7 +13,7 @@ from tests.models.checkpoints import (
     edited_quantization,
     edited_tensors,
 )
-from tests.models.hugging_face import Auto, assert_same_model, logits, quantized, settings
+from tests.models.hugging_face import Auto, assert_same_model, logits, notes, quantized, settings
 
 theirs = pytest.importorskip("compressed_tensors.quantization")
 
@@ -32,10 +32,6 @@ def with_inputs(producer, inputs, parent):
         else:
             config["config_groups"]["group_0"]["input_activations"] = inputs
     return folder
-
-
-def notes(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "mxfp4"]
 
 
 @pytest.fixture(params=["convert", "quantize_model", "TransformersConfig"])

@@ -109,7 +109,8 @@ def test_the_default_mode_comes_with_advice(caplog):
     (record,) = caplog.records
     assert (record.name, record.levelname) == ("mxfp4", "WARNING")
     assert 'activations="unquantized"' in record.message
-    assert str(report) == f"Quantised 2 of 2 layers.\n{record.message}"
+    share = "97% of the model's bytes were quantised."
+    assert str(report) == f"Quantised 2 of 2 layers.\n{share}\n{record.message}"
     assert (type(model[0].activations), model[0].activations) == (str, "mxfp4")
     default = inspect.signature(quantize_model).parameters["activations"].default
     assert (default, repr(default)) == ("mxfp4", "'mxfp4'")
@@ -126,3 +127,71 @@ def test_a_choice_gets_no_advice(caplog, options):
 def test_a_lone_layer_is_pointed_to_from_float():
     with pytest.raises(TypeError, match="from_float"):
         quantize_model(nn.Linear(32, 8))
+
+
+class Reader(nn.Module):
+    def __init__(self, is_slow):
+        super().__init__()
+        self.is_slow = is_slow
+        for name in "described", "multiplied", "helped", "sometimes", "trained":
+            setattr(self, name, nn.Linear(32, 32))
+        self.inner = nn.ModuleList([nn.ModuleDict({"deep": nn.Linear(32, 32)})])
+
+    def helper(self, x):
+        return nn.functional.linear(x, self.helped.weight)
+
+    def forward(self, x):
+        x = x.to(self.described.weight.device, self.described.weight.dtype)
+        x = self.described(x[:, : self.described.weight.shape[1]]) @ self.multiplied.weight.T
+        if self.is_slow:
+            x = x @ self.sometimes.weight
+        if self.training and x.ndim == 3:
+            x = x @ self.trained.weight
+        return self.helper(x) @ self.inner[0].deep.weight
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_layer_whose_weight_the_model_multiplies_by_is_left(is_slow):
+    model = Reader(is_slow).eval()
+    report = quantize_model(model, skip=())
+    left = {"multiplied", "helped", "inner.0.deep", *["sometimes"] * is_slow}
+    assert report.skipped == dict.fromkeys(left, "Reader reads its weight directly")
+    assert model(torch.randn(2, 40, dtype=torch.float64)).dtype == torch.float32
+    assert model.half()(torch.randn(2, 40)).dtype == torch.float16
+
+
+def test_a_packed_weight_that_is_used_as_a_tensor_says_what_to_do():
+    weight, x = mxfp4.nn.Linear(32, 32).weight, torch.randn(32, 32)
+    for use in (
+        lambda: x @ weight,
+        lambda: weight @ x,
+        lambda: weight.T,
+        lambda: nn.functional.linear(x, weight),
+    ):
+        with pytest.raises((AttributeError, TypeError), match="name that layer in `skip`"):
+            use()
+
+
+def with_every_role():
+    def group(*names):
+        return nn.ModuleDict({name: nn.Linear(32, 32) for name in names})
+
+    parts = {"moe": group("gate", "experts"), "mlp": group("gate"), "vision_tower": group("fc")}
+    return nn.ModuleDict(parts | dict(group("router", "classifier", "score")))
+
+
+def test_routers_heads_and_towers_are_left_unless_skip_is_given():
+    assert quantize_model(with_every_role()).quantized == ["moe.experts", "mlp.gate"]
+    assert quantize_model(with_every_role(), skip=["lm_head"]).skipped == {}
+    only_a_tower = nn.ModuleDict({"vision_model": mlp()})
+    assert quantize_model(only_a_tower).skipped == {}
+
+
+def test_the_share_counts_earlier_calls_and_a_small_one_warns(caplog):
+    model = nn.Sequential(nn.Linear(32, 32, bias=False), nn.Linear(32, 96, bias=False))
+    report = quantize_model(model, activations="fp8", skip="1")
+    assert report.share == 0.25
+    assert caplog.messages == [str(report).splitlines()[-1]]
+    assert "Only 25%" in caplog.text
+    assert quantize_model(model, activations="fp8").share == 1
+    assert len(caplog.messages) == 1

@@ -1,5 +1,6 @@
 """Files that release 0.1.0 wrote open, and give the answers that it gave."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -33,8 +34,9 @@ def assert_answers(name, result):
 def test_every_file_has_a_test():
     kinds = "converted-{}", "module-{}.pt", "program-{}.pt2", "state-{}.pt"
     tested = {kind.format(mode) for kind in kinds for mode in OPTIONS}
-    tested |= {"objects.pt", "shards.pt", "transformers-models.pt"}
-    assert {path.name for path in FOLDER.iterdir()} == tested | {"answers.safetensors", "write.py"}
+    tested |= {"objects.pt", "shards.pt", "transformers-models.pt", "transformers-states.pt"}
+    others = {"answers.safetensors", "write.py", "write_states.py"}
+    assert {path.name for path in FOLDER.iterdir()} == tested | others
 
 
 @each_mode
@@ -86,6 +88,27 @@ def test_whole_transformers_models():
     assert list(models) == ["quantize_model", "from_pretrained", "TransformersConfig"]
     for name, model in models.items():
         assert_answers(name, model(TOKENS)[0])
+
+
+@pytest.mark.parametrize(
+    "name", ["GPT2LMHeadModel", "Qwen2MoeForCausalLM", "BertForSequenceClassification"]
+)
+def test_a_state_dict_decides_the_form_of_layers_that_are_now_chosen_otherwise(tmp_path, name):
+    kind = getattr(pytest.importorskip("transformers"), name)
+    settings, released, answer = torch.load(FOLDER / "transformers-states.pt")[name]
+    model = kind(kind.config_class(**settings)).eval()
+    mxfp4.nn.quantize_model(model, activations="unquantized", rotation="hadamard32")
+    model = copy.deepcopy(model)
+    todays, todays_answer = copy.deepcopy(model.state_dict()), model(TOKENS)[0]
+    assert todays.keys() != released.keys()
+    for state, expected in (released, answer), (todays, todays_answer):
+        model.load_state_dict(state)
+        assert model.state_dict().keys() == state.keys()
+        torch.testing.assert_close(model(TOKENS)[0], expected, rtol=0, atol=1e-5)
+        model.save_pretrained(tmp_path)
+        is_packed = any(key.endswith("weight_packed") for key in state)
+        reloaded = (mxfp4 if is_packed else kind).from_pretrained(tmp_path)
+        torch.testing.assert_close(reloaded(TOKENS)[0], expected, rtol=0, atol=1e-5)
 
 
 RUNS_THE_SHARDS = """

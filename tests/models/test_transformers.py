@@ -229,7 +229,7 @@ def test_quantising_while_loading(tmp_path, options):
         ("qwen2", {"tie_word_embeddings": True}),  # biases, and a tied head
         ("phi3", {}),  # fused projections
         ("gpt_neox", {}),  # a head of another name
-        ("mixtral", {"num_local_experts": 2}),  # experts, which stay in bf16
+        ("mixtral", {"num_local_experts": 2}),  # experts
     ],
 )
 def test_every_route_agrees_on_other_architectures(tmp_path, kind, extra):
@@ -264,18 +264,6 @@ def test_experts_that_are_ordinary_layers_run(tmp_path):
     assert torch.equal(mxfp4.from_pretrained(tmp_path)(tokens)[0], model(tokens)[0])
 
 
-def test_packed_experts_of_a_real_architecture_are_refused(tmp_path):
-    config = transformers.AutoConfig.for_model("mixtral", **SIZES, num_local_experts=2)
-    model = Auto.from_config(config)
-    mxfp4.nn.quantize_model(model)
-    model.save_pretrained(tmp_path)
-    with edited_tensors(tmp_path) as tensors:
-        for name in [name for name in tensors if ".experts." in name]:
-            tensors |= codes_and_scales(name.removesuffix(".weight"), *tensors[name].shape)
-    with pytest.raises(ValueError, match=r"packed experts yet, such as '.*experts\.0\.w1"):
-        mxfp4.from_pretrained(tmp_path)
-
-
 def test_a_whole_model_compiles():
     torch.compiler.reset()
     model = mxfp4.from_pretrained(CHECKPOINTS / "quark")
@@ -288,7 +276,7 @@ def test_a_whole_model_compiles():
     [
         ("quark", "quant_method", "awq", "'awq'"),
         ("quark", "algo_config", [{"name": "rotation", "r4": True}], "transform 'rotation'"),
-        ("quark", "kv_cache_quant_config", {"*k_proj": {}}, "kv_cache_quant_config"),
+        ("quark", "softmax_quant_spec", {"dtype": "fp8_e4m3"}, "softmax_quant_spec"),
         ("quark", "global_quant_config.input_tensors.dtype", "fp8_e5m2", "fp8_e5m2"),
         ("quark", "global_quant_config.input_tensors.is_dynamic", False, "is_dynamic"),
         ("quark", "global_quant_config.input_tensors.scale_calculation_mode", "odd", "'odd'"),
@@ -296,7 +284,6 @@ def test_a_whole_model_compiles():
         ("compressed-tensors", "config_groups.group_0.input_activations.num_bits", 6, "num_bits"),
         ("compressed-tensors", "config_groups.group_0.targets", ["Conv1D"], "no config group"),
         ("compressed-tensors", "config_groups.group_0.targets", ["re:("], "regular expression"),
-        ("compressed-tensors", "kv_cache_scheme", {"num_bits": 8}, "kv_cache_scheme"),
         ("compressed-tensors", "mxfp4", {"version": 2}, "upgrade mxfp4"),
         ("quark", "algo_config", [{"name": "novel"}], "transform 'novel'"),
         ("quark", "global_quant_config.input_tensors.qscheme", "per_tensor", "qscheme"),
@@ -357,7 +344,7 @@ def codes_and_scales(stem, *shape):
     ("change", "words"),
     [
         (codes_and_scales(UP, 160, 96), rf"'{UP}.weight' has shape \[160, 96\]"),
-        (codes_and_scales("model.layers.0.mlp.experts.0.w1", 8, 32), "packed experts.*0.w1"),
+        (codes_and_scales("model.layers.0.mlp.experts.0.w1", 8, 32), "0.w1.*no layer for it"),
         (codes_and_scales("model.embed_tokens", 128, 64), "embed_tokens.*Embedding"),
         (codes_and_scales("model.extra", 8, 32), "model.extra.*no layer for it"),
         ({"model.norm.weight": torch.ones(63)}, r"'model.norm.weight' has shape \[63\]"),

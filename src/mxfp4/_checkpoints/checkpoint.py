@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mxfp4._checkpoints import pairing, rotations, safetensors_file, shards
+from mxfp4._checkpoints import foreign, pairing, rotations, safetensors_file, shards
 from mxfp4._checkpoints.files import (
     CONFIG,
     CheckpointError,
@@ -68,8 +68,11 @@ def _by_name(entries: Iterable[_E]) -> dict[str, _E]:
     return named
 
 
-def list_tensors(files: Mapping[Path, list[str]]) -> dict[str, Entry]:
-    """What these safetensors files hold, before any rotation is marked."""
+def list_tensors(files: Mapping[Path, list[str]], is_mixed: bool = False) -> dict[str, Entry]:
+    """What these safetensors files hold, before any rotation is marked.
+
+    With `is_mixed`, a layer in another format is one entry, where it might have been an error.
+    """
     tensors: list[Stored] = []
     metadata: dict[str, str] = {}
     for file, promised in files.items():
@@ -78,7 +81,9 @@ def list_tensors(files: Mapping[Path, list[str]]) -> dict[str, Entry]:
             raise CheckpointError(file, f"the index puts {missing[0]!r} here, but it is missing")
         tensors += found
         metadata |= notes
-    return _by_name(pairing.pair(_by_name(tensors), metadata))
+    named = _by_name(tensors)
+    others = foreign.take(named) if is_mixed else []
+    return _by_name([*pairing.pair(named, metadata), *others])
 
 
 def _scan_safetensors(path: Path) -> dict[str, Entry]:

@@ -7,8 +7,9 @@ The format has no field for a scale rule, so we add one, which its own readers p
 `mxfp4 convert` also lists there, under "copied", the SHA-256 of each file that it copied.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,13 +25,15 @@ from mxfp4._checkpoints.schemes import (
 )
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Activations
 from mxfp4._core.rotation import HADAMARD
+from mxfp4._layers.experts import Experts
 from mxfp4._layers.linear import Linear
+from mxfp4._layers.replacement import Layer, is_dense, is_experts
 
 METHOD = "compressed-tensors"
 
 _FORMAT = "mxfp4-pack-quantized"
 EXTENSION = "mxfp4"
-_EXTENSION_VERSION = 1
+EXTENSION_VERSION = 1
 _LAYER_CLASS = "Linear"
 _MXFP4 = {
     "num_bits": 4,
@@ -63,14 +66,19 @@ _HADAMARD: dict[str, tuple[object, ...]] = {
 }
 # transformers' own loader drops transform_config, and would run rotated weights on unrotated
 # inputs. It alone unwraps a nested quantization_config, so an invalid one stops it with this text.
-_TRANSFORMERS_STOP = {
+_ROTATION_STOP = {
     "config_groups": {"These weights are rotated: open them with mxfp4 from_pretrained": None}
+}
+# It would also give random weights to a Conv1D, and to experts that it has no rule for joining.
+_LAYOUT_STOP = {
+    "config_groups": {"Only mxfp4 reads these layers: call its patch_transformers first": None}
 }
 
 # The settings that we follow, and those that mean nothing once the weights are stored.
 _MODEL_KEYS = (
     "quant_method", "config_groups", "sparsity_config", "transform_config", EXTENSION, "format",
     "global_compression_ratio", "ignore", "provider", "quantization_status", "version",
+    "kv_cache_scheme",  # the cache is left unquantised
     # Options of transformers' loader, which its save_pretrained can record.
     "dequantize", "run_compressed", "use_optimized_inference",
 )  # fmt: skip
@@ -121,14 +129,24 @@ def rotations(transforms: Transforms, is_among: Callable[[list[str]], bool]) -> 
     return sum(is_among(use.targets) and not is_among(use.ignore) for use in uses)
 
 
-def check_model(file: Path, config: Mapping[str, Any]) -> None:
-    refuse_fields(file, "a model", config, ("kv_cache_scheme", "moe_sparsity_config"))
-    sparsity = config.get("sparsity_config") or {}
-    require_fields(file, "sparsity_config", sparsity, {"format": ("dense", None)})
-    if (version := config.get(EXTENSION, {}).get("version", 1)) != _EXTENSION_VERSION:
+def has_mxfp4(config: Mapping[str, Any]) -> bool:
+    groups = (config.get("config_groups") or {}).values()
+    weights = (group.get("weights") or {} for group in groups if isinstance(group, dict))
+    return any(all(each.get(key) in _ALLOWED[key] for key in _ALLOWED) for each in weights)
+
+
+def check_extension(file: Path, config: Mapping[str, Any]) -> None:
+    if (version := config.get(EXTENSION, {}).get("version", 1)) != EXTENSION_VERSION:
         raise CheckpointError(file, f"it was saved in format {version}; upgrade mxfp4")
     refuse_unknown(file, EXTENSION, config.get(EXTENSION, {}), ("version", "rules", "copied"))
-    is_our_stop = config.get("quantization_config") == _TRANSFORMERS_STOP
+
+
+def check_model(file: Path, config: Mapping[str, Any]) -> None:
+    refuse_fields(file, "a model", config, ("moe_sparsity_config",))
+    sparsity = config.get("sparsity_config") or {}
+    require_fields(file, "sparsity_config", sparsity, {"format": ("dense", None)})
+    check_extension(file, config)
+    is_our_stop = config.get("quantization_config") in (_ROTATION_STOP, _LAYOUT_STOP)
     refuse_unknown(file, "a model", config, _MODEL_KEYS + ("quantization_config",) * is_our_stop)
     for name, group in config["config_groups"].items():
         if not group.get("weights"):  # its layers are stored as floats, and would run as such
@@ -171,19 +189,46 @@ def _transform_config(targets: list[str], ignore: list[str]) -> dict[str, Any]:
     return {"config_groups": {HADAMARD: transform | {"apply": uses, "precision": "torch.float32"}}}
 
 
-def describe(model: torch.nn.Module, prefix: str = "") -> dict[str, Any]:
-    """The config for a model's state dict.
+def experts_target(module: str) -> str:
+    """A target for a module of experts. To other readers, each is three layers below it."""
+    return rf"re:{re.escape(module)}($|\.\d+\.)"
 
-    With a `prefix`, it also fits a language model that holds this one under that name.
+
+def _looks_linear(module: torch.nn.Module) -> bool:
+    """vLLM goes by stored names, and so takes a router of any class for a linear layer."""
+    weight = module._parameters.get("weight")
+    is_matrix = weight is not None and not torch.nn.parameter.is_lazy(weight) and weight.ndim == 2
+    return is_dense(module) or (is_matrix and not isinstance(module, torch.nn.Embedding))
+
+
+def describe(
+    model: torch.nn.Module,
+    names_of: Callable[[str], Iterable[str]],
+    floats: Iterable[str],
+    suits_transformers: bool,
+) -> dict[str, Any]:
+    """The config for a model's checkpoint.
+
+    Args:
+        model: it may be empty.
+        names_of: all the names by which a reader may know one of its modules.
+        floats: other layers that the checkpoint may hold, which are not quantised.
+        suits_transformers: whether transformers' own loader finds a place for each weight.
     """
-    by_scheme, rotated, ignore = defaultdict(list), [], ["lm_head"] if prefix else []
-    modules = [*model.named_modules(), *(model.named_modules(prefix=prefix) if prefix else ())]
-    for name, module in modules:
-        if isinstance(module, Linear):
-            by_scheme[module.activations, module.rule].append(name)
-            rotated += [name] if module.weight.rotation else []
-        elif isinstance(module, torch.nn.Linear):
-            ignore.append(name)
+    by_scheme: dict[tuple[Activations, str], list[str]] = defaultdict(list)
+    rotated, ignore = [], list(floats)
+    for name, module in model.named_modules():
+        has_experts = isinstance(module, Experts) or is_experts(module)
+        if not (has_experts or isinstance(module, Linear) or _looks_linear(module)):
+            continue
+        names = [experts_target(n) if has_experts else n for n in names_of(name)]
+        if isinstance(module, Layer):
+            by_scheme[module.activations, module.rule] += names
+            holder = module.down if isinstance(module, Experts) else module
+            rotated += names if holder.weight.rotation else []
+        else:
+            ignore += names
+    ignore = list(dict.fromkeys(ignore))
 
     def targets(names: list[str]) -> list[str]:
         return [_LAYER_CLASS] if len(names) == sum(map(len, by_scheme.values())) else names
@@ -207,6 +252,7 @@ def describe(model: torch.nn.Module, prefix: str = "") -> dict[str, Any]:
         "kv_cache_scheme": None,
         "sparsity_config": {},
         "transform_config": _transform_config(targets(rotated), ignore) if rotated else {},
-        EXTENSION: {"version": _EXTENSION_VERSION, "rules": rules},
+        EXTENSION: {"version": EXTENSION_VERSION, "rules": rules},
     }
-    return config | {"quantization_config": _TRANSFORMERS_STOP} if rotated else config
+    stop = _ROTATION_STOP if rotated else None if suits_transformers else _LAYOUT_STOP
+    return config | {"quantization_config": stop} if stop else config

@@ -41,6 +41,7 @@ _MODEL_KEYS = (
     "quant_method", "global_quant_config", "layer_quant_config", "layer_type_quant_config",
     "algo_config", "exclude", "export", "kv_cache_post_rope", "pack_method", "quant_mode",
     "version",
+    "kv_cache_quant_config",  # the cache is left unquantised
 )  # fmt: skip
 _EXPORT_KEYS = (
     "kv_cache_group", "min_kv_scale", "pack_method", "weight_format", "weight_merge_groups",
@@ -60,8 +61,23 @@ def check_transforms(file: Path, config: Mapping[str, Any]) -> None:
             raise unsupported(file, f"Quark's transform {algorithm.get('name')!r}")
 
 
+def has_mxfp4(config: Mapping[str, Any]) -> bool:
+    sections = (config.get(key) or {} for key in ("layer_quant_config", "layer_type_quant_config"))
+    layers = [one for each in sections for one in each.values()]
+    layers.append(config.get("global_quant_config") or {})
+    weights = (layer["weight"] for layer in layers if isinstance(layer.get("weight"), dict))
+    return any(all(each.get(key) in _MXFP4[key] for key in _MXFP4) for each in weights)
+
+
+def _feeds_the_cache(config: Mapping[str, Any], names: Sequence[str]) -> bool:
+    """Quark records a quantised cache as the quantised outputs of the key and value layers."""
+    patterns = [*(config.get("kv_cache_quant_config") or ())]
+    patterns += (config.get("export") or {}).get("kv_cache_group") or ()
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
 def check_model(file: Path, config: Mapping[str, Any]) -> None:
-    refuse_fields(file, "a model", config, ("kv_cache_quant_config", "softmax_quant_spec"))
+    refuse_fields(file, "a model", config, ("softmax_quant_spec",))
     refuse_unknown(file, "a model", config, _MODEL_KEYS)
     refuse_unknown(file, "an export", config.get("export") or {}, _EXPORT_KEYS)
 
@@ -79,6 +95,8 @@ def _layer_config(config: Mapping[str, Any], names: Sequence[str]) -> Any:
 def scheme(file: Path, config: Mapping[str, Any], names: Sequence[str]) -> Scheme:
     """`names` are the layer's, in the file and in the model."""
     layer, settings = names[0], _layer_config(config, names)
+    if _feeds_the_cache(config, names):
+        settings = {**settings, "output_tensors": None}
     refuse_fields(file, repr(layer), settings, ("output_tensors", "bias"))
     refuse_unknown(file, repr(layer), settings, _LAYER_KEYS)
     weight, inputs = settings["weight"], settings.get("input_tensors")

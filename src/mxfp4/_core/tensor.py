@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,10 @@ from mxfp4._core.rotation import HADAMARD, Rotation, unrotate
 # The version of the state that both classes pickle, for each rotation. A reader that knows nothing
 # of a rotation then refuses the weight.
 _STATE_VERSIONS = {None: 1, HADAMARD: 2}
+_NOT_A_TENSOR = (
+    "An MXFP4 weight is not a tensor. Multiply by it with mxfp4.linear, or if a model's code needs "
+    "the tensor, name that layer in `skip`"
+)
 
 
 def as_bytes(name: str, tensor: object, native: torch.dtype) -> Tensor:
@@ -197,7 +201,7 @@ class PackedWeight(_Storage):
     # Its tensors are always contiguous and aligned, so that no call has to check.
 
     __module__ = "mxfp4"
-    __slots__ = ()
+    __slots__ = ("_dtype",)
     # Only the back ends know which layout is fastest on a device, so their package sets this.
     _fastest_layout: ClassVar[Callable[[torch.device], Layout]]
 
@@ -248,6 +252,27 @@ class PackedWeight(_Storage):
                 f"{expected}, not {(tuple(codes.shape), tuple(scales.shape))}"
             )
         self._hold(dense(codes), dense(scales), shape, layout, rotation)
+        self._dtype = torch.bfloat16
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The float type of the layer that holds it, which model code casts inputs to, or bf16."""
+        return self._dtype
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
+    __rmatmul__ = __matmul__
+
+    @classmethod
+    def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            advice = f". {_NOT_A_TENSOR}" if hasattr(Tensor, name) else ""
+            raise AttributeError(f"'PackedWeight' object has no attribute {name!r}{advice}")
 
     def _rows(self, first: int, count: int) -> PackedWeight:
         """A view. Each end must be at a multiple of 32 rows, or at the weight's own."""

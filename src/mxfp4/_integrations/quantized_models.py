@@ -2,33 +2,40 @@
 
 import sys
 import warnings
-from typing import Any
 
 import torch
 
-from mxfp4._checkpoints.compressed_tensors import describe
-from mxfp4._layers.linear import Linear
+from mxfp4._layers.replacement import Layer
+from mxfp4._layers.roles import is_adapter
 
 
-def _record(module: torch.nn.Module, transformers: Any) -> bool:
+def _has_layers(module: torch.nn.Module) -> bool:
+    return any(isinstance(layer, Layer) for layer in module.modules())
+
+
+def record(module: torch.nn.Module) -> bool:
     """Updates each outermost transformers model. Returns whether it met part of one instead."""
-    if not any(isinstance(layer, Linear) for layer in module.modules()):
+    transformers = sys.modules.get("transformers")
+    if not transformers:
         return False
     if isinstance(module, transformers.PreTrainedModel):
-        # A base model shares its config with any model that adds a head, and either may be saved.
-        is_base = module.base_model is module and not hasattr(module, "lm_head")
-        prefix = module.base_model_prefix if is_base else ""
-        # With this, save_pretrained writes a checkpoint that says what it holds.
-        module.config.quantization_config = describe(module, prefix)
+        from mxfp4._integrations.transformers.saving import forget, prepare_to_save
+
+        (prepare_to_save if _has_layers(module) else forget)(module)
         return False
-    met_parts = [_record(child, transformers) for child in module.children()]
-    return any(met_parts) or type(module).__module__.startswith("transformers.models.")
+    met_parts = [record(child) for child in module.children()]
+    is_part = type(module).__module__.startswith("transformers.models.")
+    return any(met_parts) or (is_part and _has_layers(module))
 
 
 def finish(model: torch.nn.Module) -> None:
-    """Readies a model that has been given MXFP4 layers, or a wrapper around such models."""
-    model.requires_grad_(False)
-    if (transformers := sys.modules.get("transformers")) and _record(model, transformers):
+    """Readies a model that may have been given MXFP4 layers, or a wrapper around such models."""
+    if not _has_layers(model):
+        return
+    for name, parameter in model.named_parameters():
+        if not is_adapter(model, name):
+            parameter.requires_grad_(False)
+    if record(model):
         warnings.warn(
             "only part of a transformers model was given, so its config cannot record the change; "
             "before save_pretrained, call quantize_model(whole_model, skip='*')",

@@ -21,9 +21,15 @@ class Projection(WeightHolder):
     """One product's weights and biases. They are saved as [E, N, K] and [E, N], gates first."""
 
     def __init__(
-        self, weights: MXFP4Tensor, bias: Tensor | None, is_gated: bool, interleaved: bool = False
+        self,
+        weights: MXFP4Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype | None,
+        is_gated: bool,
+        interleaved: bool = False,
     ) -> None:
         super().__init__()
+        self._dtype = dtype or torch.get_default_dtype()
         self._count, self._is_gated = weights.shape[0], is_gated
         self._hold(pack_stack(weights, alternates=is_gated and not interleaved))
         self._hold_bias(bias)
@@ -99,7 +105,8 @@ class Experts(torch.nn.Module):
 
         def zeros(n: int, k: int, is_gated: bool) -> Projection:
             biases = torch.zeros((num_experts, n), dtype=dtype, device=device) if bias else None
-            return Projection(zero_weight((num_experts, n, k), device, rotation), biases, is_gated)
+            weights = zero_weight((num_experts, n, k), device, rotation)
+            return Projection(weights, biases, dtype, is_gated)
 
         gate_up = zeros(2 * intermediate_size, hidden_size, True)
         self._hold(gate_up, zeros(hidden_size, intermediate_size, False), glu, activations, rule)
@@ -157,8 +164,9 @@ class Experts(torch.nn.Module):
         )
         self = cls.__new__(cls)
         torch.nn.Module.__init__(self)
-        projections = Projection(gate_up, first, True, interleaved), Projection(down, second, False)
-        self._hold(*projections, glu, activations, rule)
+        dtype = getattr(experts, float_experts.DOWN).dtype
+        gated = Projection(gate_up, first, dtype, True, interleaved)
+        self._hold(gated, Projection(down, second, dtype, False), glu, activations, rule)
         return self.train(experts.training)
 
     def _layer(self) -> Layer:

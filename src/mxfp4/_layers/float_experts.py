@@ -17,6 +17,11 @@ TENSORS = (GATE_UP, DOWN, f"{GATE_UP}_bias", f"{DOWN}_bias")
 _PROBED_SIZES = 48
 
 
+def follows_conventions(module: torch.nn.Module) -> bool:
+    """Whether transformers' decorator vouches for its layout, its gate and how it is called."""
+    return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
+
+
 def is_interleaved(module: torch.nn.Module) -> bool:
     return not getattr(module, "is_concatenated", True)
 

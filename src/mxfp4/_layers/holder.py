@@ -35,10 +35,15 @@ class WeightHolder(torch.nn.Module):
     _codes: Tensor
     _scales: Tensor
     _weight: PackedWeight
+    _dtype = torch.bfloat16  # what the weight's type would be, were it still floats
     bias: torch.nn.Parameter | None
+
+    def __init__(self) -> None:
+        torch.nn.Module.__init__(self)  # and not torch.nn.Linear's, which would make a weight
 
     def _hold(self, weight: MXFP4Tensor | PackedWeight) -> None:
         self._weight = pack(weight)
+        self._weight._dtype = self._dtype
         self.register_buffer("_codes", self._weight._codes, persistent=False)
         self.register_buffer("_scales", self._weight._scales, persistent=False)
 
@@ -57,9 +62,11 @@ class WeightHolder(torch.nn.Module):
         weight = self._weight
         if not self._buffers_were_swapped():
             return weight
-        return PackedWeight._wrap(
+        weight = PackedWeight._wrap(
             self._codes, self._scales, weight.shape, weight._layout, weight.rotation
         )
+        weight._dtype = self._dtype
+        return weight
 
     @property
     def _saved_shape(self) -> torch.Size:
@@ -81,6 +88,7 @@ class WeightHolder(torch.nn.Module):
             return tensor.to(result.device) if was_cast else result
 
         super()._apply(sparing_bytes, recurse)  # type: ignore[no-untyped-call]
+        self._dtype = fn(self._codes.new_empty(0, dtype=self._dtype)).dtype
         self._hold(self.weight)
         return self
 
@@ -90,6 +98,8 @@ class WeightHolder(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "_dtype" not in state and self.bias is not None:  # as release 0.1.0 pickled it
+            self._dtype = self.bias.dtype
         self._hold(self._weight)  # map_location may have brought it to another kind of device
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

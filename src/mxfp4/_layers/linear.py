@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
@@ -32,7 +34,8 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
-class Linear(WeightHolder):
+# As a torch.nn.Linear, it is a layer that PEFT and the like will wrap.
+class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear` with an MXFP4 weight, which is fixed.
 
     A new layer is all zeros, ready for `load_state_dict`. `from_float` quantises an existing one.
@@ -42,13 +45,14 @@ class Linear(WeightHolder):
         out_features: N.
         bias: whether the layer has one.
         device: where the layer lives. It may be "meta".
-        dtype: the type of the bias.
+        dtype: the type of the bias, and what `weight.dtype` says.
         activations: what the input becomes: "mxfp4" (W4A4), "fp8" (W4A8) or "unquantized" (W4A16).
         rule: the scale rule for quantising the input.
         rotation: "hadamard32" if the weight is rotated, and so the input must be.
     """
 
     __module__ = "mxfp4.nn"  # pickles name the public path
+    _was_conv1d = False
 
     def __init__(
         self,
@@ -70,6 +74,7 @@ class Linear(WeightHolder):
                 f"be negative, and in_features must be a multiple of {BLOCK}"
             )
         self.activations, self.rule = activations, rule
+        self._dtype = dtype or torch.get_default_dtype()
         self._hold(zero_weight((out_features, in_features), device, rotation))
         self._hold_bias(torch.zeros(out_features, dtype=dtype, device=device) if bias else None)
 
@@ -83,6 +88,8 @@ class Linear(WeightHolder):
         rotation: Rotation | None = None,
     ) -> Linear:
         """A quantised copy of `linear`, on its device. `rule` serves the weight and the input."""
+        if isinstance(linear, Linear):
+            raise TypeError("from_float takes a torch.nn.Linear that is not quantised already")
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"from_float takes a torch.nn.Linear, not {type(linear).__name__}")
         check_options(activations, rule, rotation)
@@ -94,13 +101,13 @@ class Linear(WeightHolder):
     @classmethod
     def _replacing(
         cls,
-        linear: torch.nn.Linear,
+        linear: Any,
         weight: MXFP4Tensor | PackedWeight,
         activations: Activations,
         rule: Rule,
     ) -> Linear:
         """A layer with this weight, and with the bias of `linear`."""
-        self = cls(0, 0, bias=False, device="cpu", activations=activations, rule=rule)
+        self = cls(0, 0, False, "cpu", linear.weight.dtype, activations=activations, rule=rule)
         self._hold(weight)
         if linear.bias is not None:
             self._hold_bias(linear.bias.detach().to(weight.device, copy=True))
@@ -109,6 +116,9 @@ class Linear(WeightHolder):
     def _hold(self, weight: MXFP4Tensor | PackedWeight) -> None:
         super()._hold(weight)
         self.out_features, self.in_features = weight.shape
+
+    def reset_parameters(self) -> None:
+        raise TypeError("an MXFP4 weight is fixed; initialise the float layer, and quantise that")
 
     def forward(self, x: Tensor) -> Tensor:
         # Module.__getattr__ would cost several times this look-up.

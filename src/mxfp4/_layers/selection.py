@@ -1,17 +1,32 @@
 """Which of a model's layers to quantise, and why not the others."""
 
+import logging
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import torch
 
-from mxfp4._core.format import BLOCK, FLOAT_DTYPES
+from mxfp4._layers import roles
+from mxfp4._layers.holder import WeightHolder
+from mxfp4._layers.replacement import float_weights, is_dense, is_experts, why_irreplaceable
+from mxfp4._layers.weight_readers import reader_of
 
-DEFAULT_SKIP = ("lm_head",)
-_WEIGHT_READERS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
+_SMALL_SHARE = 0.5
+
+
+class _DefaultPatterns(list[str]):
+    """Marks patterns that the caller did not choose. With them, `roles` leaves layers too."""
+
+
+class _DefaultSkip(tuple[str, ...]):
+    """The same, for signatures."""
+
+
+DEFAULT_SKIP: tuple[str, ...] = _DefaultSkip(["lm_head"])
 
 
 @dataclass(frozen=True)
@@ -21,15 +36,33 @@ class Report:
     quantized: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     _advice: str = field(default="", repr=False, compare=False)
+    # Of the float model's bytes, those that are now MXFP4. Release 0.1.0's pickles lack it.
+    share: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         total = len(self.quantized) + len(self.skipped)
         lines = [f"Quantised {len(self.quantized)} of {total} layers."]
         lines += (f"  left {name}: {reason}" for name, reason in self.skipped.items())
-        return "\n".join([*lines, self._advice] if self._advice else lines)
+        return "\n".join(filter(None, [*lines, self._share_in_words(), self._advice]))
+
+    def _share_in_words(self) -> str:
+        if self.share is None:
+            return ""
+        if self.share < _SMALL_SHARE:
+            return (
+                f"Only {self.share:.0%} of the model's bytes were quantised, so it shrinks little."
+            )
+        return f"{self.share:.0%} of the model's bytes were quantised."
+
+
+def warn_if_small(report: Report) -> None:
+    if report.share is not None and report.share < _SMALL_SHARE:
+        logging.getLogger("mxfp4").warning(report._share_in_words())
 
 
 def as_patterns(skip: str | Iterable[str]) -> list[str]:
+    if isinstance(skip, _DefaultSkip | _DefaultPatterns):
+        return _DefaultPatterns(skip)
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip must be a name pattern or several, like ['lm_head'], not {skip!r}")
@@ -39,35 +72,6 @@ def as_patterns(skip: str | Iterable[str]) -> list[str]:
 def _matches(name: str, pattern: str) -> bool:
     """Whether the pattern matches any run of the name's dotted parts."""
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
-
-
-def why_irreplaceable(model: torch.nn.Module, name: str) -> str | None:
-    """Why an MXFP4 layer could not do what this module does, or None if it could."""
-    module, parent = model.get_submodule(name), model.get_submodule(name.rpartition(".")[0])
-    if not isinstance(module, torch.nn.Linear):
-        return f"it is a {type(module).__name__}, not a torch.nn.Linear"
-    if type(module).forward is not torch.nn.Linear.forward:
-        return f"{type(module).__name__} has a forward of its own"
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-        return "it has hooks, which would be lost"
-    if isinstance(parent, _WEIGHT_READERS):
-        return f"{type(parent).__name__} reads its weight directly"
-    if torch.nn.parameter.is_lazy(module.weight):
-        return "it is a lazy layer that has not run yet"
-    if type(module.weight) not in (torch.nn.Parameter, torch.Tensor):
-        return f"its weight is a {type(module.weight).__name__}"
-    if module.weight.dtype not in FLOAT_DTYPES:
-        return f"its weight is {module.weight.dtype}"
-    if module.weight.shape[1] % BLOCK:
-        return f"its {module.weight.shape[1]} input features are not a multiple of {BLOCK}"
-    return None
-
-
-def _is_matrix_product(module: torch.nn.Module) -> bool:
-    # GPT-2's layers and fused experts are no torch.nn.Linear, but a user expects to hear of them.
-    kind = type(module).__name__
-    fused_experts = kind.endswith("Experts") and bool(module._parameters)
-    return isinstance(module, torch.nn.Linear) or kind == "Conv1D" or fused_experts
 
 
 def _ties(model: torch.nn.Module) -> dict[str, str]:
@@ -93,21 +97,56 @@ def _is_empty(model: torch.nn.Module) -> bool:
     return all(parameter.is_meta for parameter in model.parameters())
 
 
-def select(model: torch.nn.Module, skip: str | Iterable[str]) -> Report:
-    patterns, ties, report = as_patterns(skip), _ties(model), Report()
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for name, module in modules.items():
-        if not _is_matrix_product(module):
+def _share(model: torch.nn.Module, chosen: list[str]) -> float:
+    holders = (module for module in model.modules() if isinstance(module, WeightHolder))
+    before = sum(math.prod(each.weight.shape) * each.weight.dtype.itemsize for each in holders)
+    now = sum(w.nbytes for name in chosen for w in float_weights(model.get_submodule(name)))
+    # An empty model's ties are not made yet.
+    copies = vars(model).get("all_tied_weights_keys", {}) if _is_empty(model) else {}
+    parameters = (p for name, p in model.named_parameters() if name not in copies)
+    floats = sum(p.nbytes for p in parameters if not torch.nn.parameter.is_lazy(p))
+    return (before + now) / max(1, before + floats)
+
+
+def why_excluded(model: torch.nn.Module, skip: str | Iterable[str]) -> dict[str, str | None]:
+    """For each float layer, why it cannot be quantised or was named in `skip`, or else None."""
+    patterns, ties = as_patterns(skip), _ties(model)
+    reasons: dict[str, str | None] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if not (is_dense(module) or is_experts(module)):
             continue
-        if tie := ties.get(f"{name}.weight"):
-            report.skipped[name] = f"its weight is tied to {tie}"
+        own = (f"{name}.{parameter}" for parameter in module._parameters if parameter != "bias")
+        if tie := next(filter(None, map(ties.get, own)), None):
+            reasons[name] = f"its weight is tied to {tie}"
         elif pattern := next((p for p in patterns if _matches(name, p)), None):
-            report.skipped[name] = f"it matches the skip pattern {pattern!r}"
-        elif reason := why_irreplaceable(model, name):
+            reasons[name] = f"it matches the skip pattern {pattern!r}"
+        else:
+            reasons[name] = why_irreplaceable(model, name)
+    return reasons
+
+
+def _why_unwise(model: torch.nn.Module, name: str, is_default: bool) -> str | None:
+    if roles.is_adapter(model, name):
+        return "it is part of an adapter"
+    if (reader := reader_of(model, name)) is not None:
+        return f"{type(reader).__name__} reads its weight directly"
+    return roles.why_sensitive(model, name) if is_default else None
+
+
+def select(model: torch.nn.Module, skip: str | Iterable[str]) -> Report:
+    patterns, report = as_patterns(skip), Report()
+    is_default, reasons = isinstance(patterns, _DefaultPatterns), why_excluded(model, patterns)
+    # A model that is nothing but a tower is there to be quantised.
+    leaves_towers = is_default and not all(map(roles.is_in_tower, reasons))
+    for name, reason in reasons.items():
+        if reason := reason or _why_unwise(model, name, is_default):
             report.skipped[name] = reason
+        elif leaves_towers and roles.is_in_tower(name):
+            report.skipped[name] = "it is part of a vision or audio tower"
         else:
             report.quantized.append(name)
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     for pattern in patterns:
-        if pattern not in DEFAULT_SKIP and not any(_matches(name, pattern) for name in modules):
+        if pattern not in DEFAULT_SKIP and not any(_matches(name, pattern) for name in names):
             warnings.warn(f"the skip pattern {pattern!r} matches no module", stacklevel=3)
-    return report
+    return replace(report, share=_share(model, report.quantized))

@@ -8,9 +8,11 @@ import torch
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._integrations.quantized_models import finish
+from mxfp4._integrations.released_states import accept_released_states
 from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
-from mxfp4._layers.linear import Linear, check_options
-from mxfp4._layers.selection import DEFAULT_SKIP, Report, select
+from mxfp4._layers.linear import check_options
+from mxfp4._layers.replacement import float_weights, quantize_weight, replace_layer
+from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, select, warn_if_small
 
 
 def quantize_model(
@@ -21,9 +23,9 @@ def quantize_model(
     rotation: Rotation | None = None,
     skip: str | Iterable[str] = DEFAULT_SKIP,
 ) -> Report:
-    """Replaces the model's `torch.nn.Linear` layers, and reports those that it leaves alone.
+    """Replaces the model's linear layers and experts, and reports those that it leaves alone.
 
-    The model's parameters stop requiring gradients, because there is no backward pass.
+    The model's parameters stop requiring gradients, except for those of PEFT adapters.
 
     Args:
         model: any module, on any device, "meta" included.
@@ -32,6 +34,7 @@ def quantize_model(
         rule: the scale rule for weights and activations.
         rotation: "hadamard32" rotates weights and activations before they are quantised.
         skip: shell patterns for the modules to leave, such as "down_proj" or "layers.[01]".
+            By default, heads, routers and vision and audio towers are left.
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
         raise TypeError(
@@ -39,12 +42,13 @@ def quantize_model(
             "for one layer, use mxfp4.nn.Linear.from_float"
         )
     check_options(activations, rule, rotation)
-    report, mode = select(model, skip), plain(activations)
+    patterns = as_patterns(skip)
+    report, mode = select(model, patterns), plain(activations)
+    accept_released_states(model, report, patterns, mode, rule, rotation)
     for name in report.quantized:
-        original = model.get_submodule(name)
-        assert isinstance(original, torch.nn.Linear)
-        layer = Linear.from_float(original, activations=mode, rule=rule, rotation=rotation)
-        model.set_submodule(name, layer)
-    if any(isinstance(module, Linear) for module in model.modules()):
-        finish(model)
+        floats = float_weights(model.get_submodule(name))
+        replace_layer(model, name, [quantize_weight(w, rule, rotation) for w in floats], mode, rule)
+    finish(model)
+    if "*" not in patterns:  # which only brings a config up to date
+        warn_if_small(report)
     return replace(report, _advice=advise(activations)) if report.quantized else report

@@ -6,39 +6,24 @@ import os
 import shutil
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from mxfp4._checkpoints import shards
-from mxfp4._checkpoints.compressed_tensors import EXTENSION, describe
-from mxfp4._checkpoints.files import CONFIG, CheckpointError, Stored, layer_of, user_path
+from mxfp4._checkpoints.compressed_tensors import EXTENSION
+from mxfp4._checkpoints.files import CONFIG, CheckpointError, Stored, user_path
 from mxfp4._checkpoints.staging import staged
-from mxfp4._core.format import NAN_SCALE, Activations, Rule
-from mxfp4._core.rotation import Rotation
 from mxfp4._integrations.transformers.companions import companions, files_in, is_hidden, is_index
 from mxfp4._integrations.transformers.destination import check_contents, check_place, digest
+from mxfp4._integrations.transformers.rewriting import Options as Options
+from mxfp4._integrations.transformers.rewriting import Rewriter, choose
 from mxfp4._integrations.transformers.source import Source
-from mxfp4._layers import state
-from mxfp4._layers.linear import Linear
-from mxfp4._layers.selection import Report, select
-from mxfp4._ops.quantize import quantize
-
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-
-
-@dataclass(frozen=True)
-class Options:
-    activations: Activations
-    rule: Rule
-    rotation: Rotation | None
-    skip: list[str]
-    overwrite: bool
+from mxfp4._layers.selection import Report
 
 
 def _float_tensors(source: Source) -> list[Stored]:
@@ -49,53 +34,6 @@ def _float_tensors(source: Source) -> list[Stored]:
             source.folder, f"it is quantised already ({method}); use the original"
         )
     return tensors
-
-
-def _choose(source: Source, skip: list[str]) -> tuple[Report, set[str]]:
-    """The report, and the names of the stored tensors to quantise."""
-    stored_as = {name: stored for stored, name in source.parameter_names.items()}
-    report, chosen = select(source.skeleton, skip), set()
-    for layer in list(report.quantized):
-        entry = source.entries.get(stored_as.get(f"{layer}.weight", ""))
-        if not isinstance(entry, Stored) or not entry.name.endswith(".weight"):
-            report.quantized.remove(layer)
-            report.skipped[layer] = "it is not stored as a weight of its own"
-        elif entry.dtype not in _FLOAT_TYPES:
-            raise CheckpointError(entry.file, f"{entry} is not {', '.join(_FLOAT_TYPES)}")
-        else:
-            chosen.add(entry.name)
-    if not chosen:
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in report.skipped.items())
-        raise CheckpointError(source.folder, f"it has no layer that can be quantised. {reasons}")
-    return report, chosen
-
-
-def _config(
-    source: Source, report: Report, options: Options, copied: dict[str, str]
-) -> dict[str, Any]:
-    model = source.skeleton
-    for name in report.quantized:
-        n, k = model.get_submodule(name).weight.shape
-        layer = Linear(
-            k,
-            n,
-            device="meta",
-            activations=options.activations,
-            rule=options.rule,
-            rotation=options.rotation,
-        )
-        model.set_submodule(name, layer)
-    quantization = describe(model)
-    quantization[EXTENSION]["copied"] = copied  # so that --overwrite can tell them from a user's
-    return source.settings | {"quantization_config": quantization}
-
-
-def _quantized(entry: Stored, options: Options) -> dict[str, Tensor]:
-    values = entry.read()
-    weight = quantize(values, options.rule, rotation=options.rotation)
-    if (weight.scales == NAN_SCALE).any():
-        raise CheckpointError(entry.file, f"{entry} holds NaN or infinity")
-    return state.entries(f"{layer_of(entry.name)}.", weight)
 
 
 def _write_shard(
@@ -152,12 +90,13 @@ def convert(
     by_file = defaultdict(list)
     for entry in _float_tensors(source):
         by_file[entry.file].append(entry)
-    report, chosen = _choose(source, options.skip)
+    report = choose(source, options.skip)
+    rewriter = Rewriter(source, report, options)
     names, (copies, left) = _shard_names(len(by_file)), _other_files(source)
     written = {CONFIG, *names, *copies, *([shards.INDEX] if len(names) > 1 else [])}
 
     def converted(entry: Stored) -> dict[str, Tensor]:
-        tensors = _quantized(entry, options) if entry.name in chosen else {entry.name: entry.read()}
+        tensors = rewriter.tensors_for(entry)
         advance(entry)
         return tensors
 
@@ -173,8 +112,14 @@ def convert(
             index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
             _write_json(folder / shards.INDEX, index)
         copied = {name: _copy(source.folder / name, folder / name) for name in copies}
+        quantization = rewriter.config()
+        quantization[EXTENSION]["copied"] = (
+            copied  # so that --overwrite can tell them from a user's
+        )
         # Last, so that not even the staging folder passes for a model before it is one.
-        _write_json(folder / CONFIG, _config(source, report, options, copied))
+        _write_json(folder / CONFIG, source.settings | {"quantization_config": quantization})
         for shard in folder.glob("*.safetensors"):  # the library makes them private
             shutil.copymode(folder / CONFIG, shard)
-    return report, left
+    sizes = {name: entry.nbytes for name, entry in source.entries.items()}
+    share = sum(sizes[name] for name in rewriter.weights) / sum(sizes.values())
+    return replace(report, share=share), left

@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
@@ -12,6 +13,8 @@ from mxfp4._checkpoints.files import CONFIG, CheckpointError, user_path
 from mxfp4._checkpoints.shards import INDEX
 from mxfp4._integrations.transformers.companions import companions
 
+DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
+
 
 def _is_weights(name: str) -> bool:
     if "/" in name or name.startswith("consolidated"):  # other copies of the same weights
@@ -19,15 +22,19 @@ def _is_weights(name: str) -> bool:
     return name.endswith(".safetensors") or name == INDEX
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, options: dict[str, Any]) -> Path:
     # File by file, as transformers does it: not every mirror can serve a whole snapshot.
     def fetch(file: str, revision: str | None) -> Path:
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision, **options))
 
     # The cache names a folder after its commit, so the other files come from the same one.
     folder = fetch(CONFIG, revision).parent
+    if options.get("local_files_only"):
+        return folder
     try:
-        info = huggingface_hub.model_info(name, revision=folder.name, files_metadata=True)
+        info = huggingface_hub.model_info(
+            name, revision=folder.name, files_metadata=True, token=options.get("token")
+        )
     except Exception:
         if not any(folder.glob("*.safetensors")):
             raise
@@ -38,8 +45,8 @@ def _download(name: str, revision: str | None) -> Path:
     return folder
 
 
-def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The folder of this name, or else a download of the Hub's model."""
+def locate(name: str | os.PathLike[str], revision: str | None = None, **options: Any) -> Path:
+    """The folder of this name, or else a download of the Hub's model under DOWNLOAD_OPTIONS."""
     path = user_path(name)
     if path.is_dir():
         return path
@@ -54,6 +61,6 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     except HFValidationError:
         raise absent from None
     try:
-        return _download(name, revision)
+        return _download(name, revision, options)
     except Exception as error:  # the Hub's errors share no base class with its HTTP client's
         raise OSError(f"{name} is no folder, and could not be downloaded: {error}") from error

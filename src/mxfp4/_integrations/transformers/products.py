@@ -1,14 +1,14 @@
-"""The products that a checkpoint's layers will be asked for, from its headers alone."""
+"""The products that a checkpoint's dense layers will be asked for, from its headers alone."""
 
 from collections.abc import Iterator
 
 import torch
 
 from mxfp4._backends.gemm import Gemm
-from mxfp4._checkpoints.files import layer_of
 from mxfp4._core.format import Activations
-from mxfp4._integrations.transformers.pretrained import quantized_layers
+from mxfp4._integrations.transformers.plan import make_plan
 from mxfp4._integrations.transformers.source import Source
+from mxfp4._layers.replacement import float_weights, is_experts
 
 
 def layer_products(
@@ -16,17 +16,19 @@ def layer_products(
 ) -> Iterator[Gemm]:
     """As `from_pretrained` would run them on a GPU. The last two override the checkpoint's own."""
     dtype = dtype or source.skeleton.config.dtype or torch.bfloat16
-    for weight, scheme in quantized_layers(source).values():
-        n, k = weight.shape
-        has_bias = f"{layer_of(weight.name)}.bias" in source.entries
+    model = source.skeleton
+    for name, (_, scheme, rotation) in make_plan(source, activations).layers.items():
+        if is_experts(layer := model.get_submodule(name)):
+            continue
+        n, k = float_weights(layer)[0].shape
         yield Gemm.dense(
             m,
             n,
             k,
             torch.device("cuda"),
             x_dtype=dtype,
-            activations=activations or scheme.activations,
+            activations=scheme.activations,
             rule=scheme.rule,
-            rotation=weight.rotation,
-            bias_dtype=dtype if has_bias else None,
+            rotation=rotation,
+            bias_dtype=None if layer.bias is None else dtype,
         )

@@ -7,25 +7,36 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.quantizers.base import HfQuantizer
 from transformers.utils import logging
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from mxfp4._checkpoints.files import layer_of
 from mxfp4._core.format import BLOCK, BLOCK_BYTES, Activations, Rule
 from mxfp4._core.rotation import Rotation
-from mxfp4._core.tensor import PackedWeight
+from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._integrations.quantized_models import finish
+from mxfp4._integrations.released_states import accept_released_states
+from mxfp4._integrations.transformers.saving import METHOD, Saver
 from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
-from mxfp4._layers.linear import Linear, check_options
-from mxfp4._layers.selection import DEFAULT_SKIP, as_patterns, select
-from mxfp4._ops.quantize import pack, quantize
+from mxfp4._layers.linear import check_options
+from mxfp4._layers.replacement import (
+    float_weights,
+    is_transposed,
+    quantize_weight,
+    replace_layer,
+    weight_names,
+)
+from mxfp4._layers.selection import DEFAULT_SKIP, as_patterns, select, warn_if_small
 
-# transformers has taken "mxfp4" for gpt-oss.
-_METHOD = "mxfp4-linear"
+ELEMENT_BYTES = (BLOCK_BYTES + 1) / BLOCK
 
 
-@register_quantization_config(_METHOD)
+def refuse_offloading(device_map: object) -> None:
+    places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise ValueError("MXFP4 layers cannot be offloaded; use only GPUs, or only the CPU")
+
+
+@register_quantization_config(METHOD)
 class TransformersConfig(QuantizationConfigMixin):
     """A `quantization_config` for transformers, with the arguments of `quantize_model`."""
 
@@ -40,7 +51,7 @@ class TransformersConfig(QuantizationConfigMixin):
         skip: str | Iterable[str] = DEFAULT_SKIP,
     ) -> None:
         check_options(activations, rule, rotation)
-        self.quant_method = _METHOD  # type: ignore[assignment]
+        self.quant_method = METHOD  # type: ignore[assignment]
         self.activations, self.rule, self.rotation = plain(activations), rule, rotation
         self.skip = as_patterns(skip)
         advise(activations)
@@ -54,80 +65,81 @@ class TransformersConfig(QuantizationConfigMixin):
 class _Quantize(ConversionOps):
     """Keeps each weight packed, and hands the loader a stand-in that occupies one element."""
 
-    def __init__(self, config: TransformersConfig, layers: set[str]) -> None:
-        self.config, self.layers = config, layers
-        self.weights: dict[str, PackedWeight] = {}
+    def __init__(self, config: TransformersConfig, model: Any, layers: list[str]) -> None:
+        self.config = config
+        modules = {name: model.get_submodule(name) for name in layers}
+        # For each weight that is ours, its shape and whether that is [..., K, N].
+        self.forms = {
+            f"{name}.{weight}": (getattr(module, weight).shape, is_transposed(module))
+            for name, module in modules.items()
+            for weight in weight_names(module)
+        }
+        self.weights: dict[str, MXFP4Tensor] = {}
+        self.misfits: list[str] = []
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         return {name: self._take(name, value) for name, value in input_dict.items()}
 
     def _take(self, name: str, value: Tensor | list[Tensor]) -> Tensor:
-        tensor = value[0] if isinstance(value, list) else value
-        if layer_of(name) not in self.layers:  # it was split from the same tensor as one of ours
+        tensor = (value[0] if isinstance(value, list) else value).detach()
+        if name not in self.forms:  # it was split from the same tensor as one of ours
             return tensor
-        weight = quantize(tensor.detach(), self.config.rule, rotation=self.config.rotation)
-        self.weights[layer_of(name)] = pack(weight)
-        return tensor.new_full((), torch.nan).expand(tensor.shape)
+        shape, is_flipped = self.forms[name]
+        if tensor.shape == shape:
+            self.weights[name] = self._quantize(tensor.mT if is_flipped else tensor)
+        else:  # the loader checks no shape that it hands to a quantiser, and hides our errors
+            self.misfits.append(
+                f"{name!r} has shape {list(tensor.shape)}, but the config makes it {list(shape)}"
+            )
+        return tensor.new_full((), torch.nan).expand(shape)
+
+    def hand_over(self, name: str, floats: Tensor) -> MXFP4Tensor:
+        """If the checkpoint lacks a weight, transformers has initialised its `floats`."""
+        return self.weights.pop(name) if name in self.weights else self._quantize(floats)
+
+    def _quantize(self, weight: Tensor) -> MXFP4Tensor:
+        return quantize_weight(weight, self.config.rule, self.config.rotation)
 
 
-@register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
+@register_quantizer(METHOD)
+class _Quantizer(Saver):
     quantization_config: TransformersConfig
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
         if self.pre_quantized:
             raise ValueError("open a quantised checkpoint with mxfp4.from_pretrained")
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
-            raise ValueError("MXFP4 layers cannot be offloaded; use only GPUs, or only the CPU")
+        refuse_offloading(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self._report = select(model, self.quantization_config.skip)
-        self._operation = _Quantize(self.quantization_config, set(self._report.quantized))
+        config = self.quantization_config
+        self._report = select(model, config.skip)
+        self._operation = _Quantize(config, model, self._report.quantized)
+        options = config.activations, config.rule, config.rotation
+        accept_released_states(model, self._report, config.skip, *options)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name.endswith(".weight") and layer_of(param_name) in self._operation.layers
+        return param_name in self._operation.forms
 
     @property
     def quantized_element_size(self) -> float:
-        return (BLOCK_BYTES + 1) / BLOCK
+        return ELEMENT_BYTES
 
     def get_quantize_ops(self) -> _Quantize:
         return self._operation
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        config = self.quantization_config
-        for name in self._report.quantized:
-            original = model.get_submodule(name)
-            weight = self._operation.weights.pop(name, None)
-            if weight is None:  # the checkpoint lacks it, so transformers has initialised it
-                weight = pack(
-                    quantize(original.weight.detach(), config.rule, rotation=config.rotation)
-                )
-            # The loader does not check the shape of what it hands to a quantiser.
-            if weight.shape != (shape := (original.out_features, original.in_features)):
-                raise ValueError(
-                    f"{model.name_or_path}: '{name}.weight' has shape {list(weight.shape)}, but "
-                    f"the config makes it {list(shape)}"
-                )
-            layer = Linear._replacing(original, weight, config.activations, config.rule)
-            if hook := getattr(original, "_hf_hook", None):  # it brings inputs to the layer's GPU
-                from accelerate.hooks import add_hook_to_module
-
-                add_hook_to_module(layer, hook)
-            model.set_submodule(name, layer)
+        config, operation = self.quantization_config, self._operation
+        if operation.misfits:
+            raise ValueError(f"{model.name_or_path}: {operation.misfits[0]}")
         if not self._report.quantized:
             raise ValueError(f"the model has no layer that can be quantised. {self._report}")
+        for name in self._report.quantized:
+            module = model.get_submodule(name)
+            weights = [
+                operation.hand_over(f"{name}.{each}", floats)
+                for each, floats in zip(weight_names(module), float_weights(module), strict=True)
+            ]
+            replace_layer(model, name, weights, config.activations, config.rule)
         logging.get_logger("transformers.quantizers").info("%s", self._report)
+        warn_if_small(self._report)
         finish(model)
-
-    def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return False
-
-    @property
-    def is_compileable(self) -> bool:
-        return True

@@ -1,31 +1,36 @@
-"""A Hugging Face model on disk: its config, its tensors, and the empty model that they fit.
-
-transformers is never handed the folder, so it reads no pickle and runs no remote code.
-"""
+"""A Hugging Face model on disk: its config, its tensors, and the empty model that they fit."""
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from mxfp4._checkpoints import checkpoint, shards
 from mxfp4._checkpoints.files import CONFIG, CheckpointError, layer_of, read_json
 from mxfp4._integrations.transformers.config import empty_model
+from mxfp4._integrations.transformers.supplies import Supplies
 
 
 class Source:
-    def __init__(self, folder: Path) -> None:
+    """`model` and `files` are for when transformers has built the one and chosen the others."""
+
+    def __init__(self, folder: Path, model: Any = None, files: Sequence[Path] = ()) -> None:
         self.folder, self.config_file = folder, folder / CONFIG
         if not os.path.lexists(self.config_file):
             raise CheckpointError(self.config_file, "it is missing, so the model is unknown")
         self.settings = read_json(self.config_file)
         self.quantization = checkpoint.quantization_config(self.config_file, self.settings)
-        self.entries = checkpoint.list_tensors(shards.find(folder))
+        found: dict[Path, list[str]] = {file: [] for file in files} or shards.find(folder)
+        self.entries = checkpoint.list_tensors(found, is_mixed=bool(self.quantization))
+        if model is not None:
+            self.skeleton = model
+        # Another class, such as a classifier on a language model, may need more or fewer tensors.
+        stated = self.settings.get("architectures")
+        self.fits_exactly = not (files and stated and type(model).__name__ not in stated)
 
     @cached_property
     def skeleton(self) -> Any:
@@ -33,40 +38,22 @@ class Source:
         return empty_model(self.config_file, self.settings, len(self.entries))
 
     @cached_property
-    def parameter_names(self) -> dict[str, str]:
-        """The model's name for each tensor that it takes as stored. Checks that they all fit."""
-        model, names, supplied = self.skeleton, {}, set()
-        state = model.state_dict()
-        steps = get_model_conversion_mapping(model)
-        renamings = [step for step in steps if isinstance(step, WeightRenaming)]
-        converters = [step for step in steps if isinstance(step, WeightConverter)]
-        targets = {source: c.target_patterns for c in converters for source in c.source_patterns}
-        for stored, entry in self.entries.items():
-            name, pattern = rename_source_key(
-                stored, renamings, converters, model.base_model_prefix, state
-            )
-            if name not in state and stored in state:
-                name, pattern = stored, None
-            if pattern is not None:  # it is merged with others, or split, as it loads
-                supplied |= {name.replace(targets[pattern][0], each) for each in targets[pattern]}
-            elif name in state:
-                if entry.shape != (shape := tuple(state[name].shape)):
-                    raise CheckpointError(
-                        entry.file,
-                        f"{stored!r} has shape {list(entry.shape)}, but {CONFIG} makes it "
-                        f"{list(shape)}",
-                    )
-                names[stored] = name
-        self._check_complete(state, supplied | set(names.values()))
-        return names
+    def steps(self) -> list[Any]:
+        """How transformers renames, merges and splits this model's tensors."""
+        return get_model_conversion_mapping(self.skeleton)
 
     @cached_property
-    def _stored_layers(self) -> dict[str, str]:
-        return {layer_of(name): layer_of(stored) for stored, name in self.parameter_names.items()}
+    def supplies(self) -> Supplies:
+        """Checks that the tensors fit the model."""
+        supplies = Supplies(self.skeleton, self.steps, self.entries)
+        if self.fits_exactly:
+            self._check_complete(self.skeleton.state_dict(), set(supplies))
+        return supplies
 
     def names_of(self, module: str) -> tuple[str, ...]:
         """The name that the model's module has in the files, and then its own if that differs."""
-        stored = self._stored_layers.get(module, module)
+        supply = self.supplies.get(f"{module}.weight")
+        stored = layer_of(supply.entries[0].name) if supply else module
         return (module,) if stored == module else (stored, module)
 
     def _check_complete(self, needed: Iterable[str], supplied: set[str]) -> None:

@@ -13,7 +13,7 @@ from mxfp4._core.format import ACTIVATIONS, RULE_CARRIES
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._core.text import one_line, printable
 from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
-from mxfp4._layers.selection import DEFAULT_SKIP
+from mxfp4._layers.selection import DEFAULT_SKIP, as_patterns, warn_if_small
 
 # A log cannot redraw a bar, so it gets this many lines at most.
 _LOG_STEPS = 10
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         action="extend",
         metavar="PATTERN",
-        help=f"modules to leave as they are, in place of the default: {' '.join(DEFAULT_SKIP)}",
+        help="modules to leave as they are, in place of the default: heads, routers and towers",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is in DST")
 
@@ -53,7 +53,7 @@ def run(options: argparse.Namespace) -> None:
     from mxfp4._integrations.transformers.hub import locate
     from mxfp4._integrations.transformers.source import Source
 
-    skip = list(DEFAULT_SKIP) if options.skip is None else options.skip
+    skip = as_patterns(DEFAULT_SKIP if options.skip is None else options.skip)
     mode = plain(options.activations)
     settings = Options(mode, options.rule, options.rotation, skip, options.overwrite)
     source = Source(locate(options.source))
@@ -74,6 +74,7 @@ def run(options: argparse.Namespace) -> None:
                 print(f"[{done / total:4.0%}] {printable(entry.file.name)}", file=sys.stderr)
 
         report, left = convert(source, options.destination, settings, advance)
+    warn_if_small(report)
     print(replace(report, _advice=advise(options.activations, "--activations {}")))
     if left:
         print(f"Not copied: {one_line(', '.join(left))}")

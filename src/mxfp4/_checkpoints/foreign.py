@@ -1,0 +1,73 @@
+"""Finds a mixed checkpoint's layers that are quantised, but not to MXFP4."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mxfp4._checkpoints.files import CheckpointError, Stored, layer_of
+from mxfp4._core.format import BLOCK
+from mxfp4._core.integers import ceil_div
+
+_SCALES = ("weight_scale", "weight_scale_inv", "scale")
+_PARTS = (
+    "weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_global_scale",
+    "weight_g_idx", "input_scale", "input_zero_point", "input_global_scale", "activation_scale",
+    *_SCALES,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Foreign(Stored):
+    """A weight in another format. Its shape counts elements, but `read` decodes nothing."""
+
+    parts: Mapping[str, Stored]  # by the ends of their names
+
+
+def _shape(parts: Mapping[str, Stored]) -> tuple[int, ...] | None:
+    """That of the layer's weight, if it is in a format that might be decoded."""
+    weight, packed = parts.get("weight"), parts.get("weight_packed")
+    if weight and weight.dtype.startswith("F8") and any(name in parts for name in _SCALES):
+        return weight.shape
+    if weight and weight.dtype == "I8" and "weight_scale" in parts:
+        return weight.shape
+    if packed and "weight_global_scale" in parts and packed.shape:  # NVFP4
+        return (*packed.shape[:-1], 2 * packed.shape[-1])
+    if packed and packed.dtype == "I32" and "weight_shape" in parts:
+        return tuple(parts["weight_shape"].read().flatten().tolist())
+    return None
+
+
+def take(tensors: dict[str, Stored]) -> list[Foreign]:
+    """Removes each such layer's tensors, other than its bias."""
+    layers: dict[str, dict[str, Stored]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        if (ending := name.rpartition(".")[2]) in _PARTS:
+            layers[layer_of(name)][ending] = tensor
+    found = []
+    for layer, parts in layers.items():
+        if (shape := _shape(parts)) is not None:
+            codes = parts.get("weight") or parts["weight_packed"]
+            size = sum(tensors.pop(part.name).nbytes for part in parts.values())
+            name = f"{layer}.weight"
+            found.append(Foreign(codes.file, name, codes.dtype, shape, size, codes.read, parts))
+    return found
+
+
+def scaled_fp8(weight: Foreign, block: Sequence[int] | None) -> Tensor:
+    """FP8 values times a scale for the tensor, for each row, or for each block of this size."""
+    stored = next(weight.parts[name] for name in _SCALES if name in weight.parts)
+    scales, values = stored.read(), weight.read().float()
+    scales = (scales.view(torch.float8_e8m0fnu) if stored.dtype == "U8" else scales).float()
+    *leading, n, k = weight.shape
+    if scales.numel() == 1:
+        return values * scales.reshape(())
+    rows, columns = block or (1, BLOCK)
+    if scales.shape == (*leading, ceil_div(n, rows), ceil_div(k, columns)):
+        spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)
+        return values * spread[..., :n, :k]
+    if scales.shape in ((*leading, n), (*leading, n, 1)):
+        return values * scales.reshape(*leading, n, 1)
+    raise CheckpointError(stored.file, f"{weight} has scales that do not fit it: {stored}")

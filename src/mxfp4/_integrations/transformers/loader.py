@@ -1,0 +1,149 @@
+"""Loads a checkpoint's quantised tensors, while transformers makes the model and loads the rest."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.quantizers.auto import register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from mxfp4._checkpoints.files import CheckpointError, StoredWeight
+from mxfp4._checkpoints.schemes import unsupported
+from mxfp4._core.format import Activations
+from mxfp4._core.rotation import Rotation
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._core.text import printable
+from mxfp4._integrations.quantized_models import finish
+from mxfp4._integrations.transformers.plan import make_plan
+from mxfp4._integrations.transformers.quantizer import ELEMENT_BYTES, refuse_offloading
+from mxfp4._integrations.transformers.saving import Saver
+from mxfp4._integrations.transformers.source import Source
+from mxfp4._layers.replacement import replace_layer
+
+_METHOD = "mxfp4-checkpoint"
+
+
+class CheckpointConfig(QuantizationConfigMixin):
+    """Asks transformers for our loader. Without a `folder`, transformers has found the files."""
+
+    def __init__(
+        self,
+        folder: str | None = None,
+        activations: Activations | None = None,
+        device: str | None = None,
+    ) -> None:
+        self.quant_method = _METHOD  # type: ignore[assignment]
+        self.folder, self.activations, self.device = folder, activations, device
+
+
+class _Vacancy:
+    """Hides a parameter from transformers' loader, but has it set aside this many bytes."""
+
+    def __init__(self, model: Any, name: str, nbytes: int) -> None:
+        layer, _, self.name = name.rpartition(".")
+        self.module, self.room = model.get_submodule(layer), f"_room_for_{self.name}"
+        self.empty = getattr(self.module, self.name)
+        self.is_buffer = self.name in self.module._buffers
+        delattr(self.module, self.name)
+        # The model's initialiser may still look for it.
+        stand_in: Any = self.empty.detach()
+        stand_in._is_hf_initialized = True
+        vars(self.module)[self.name] = stand_in
+        room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+        self.module.register_buffer(self.room, room, persistent=False)
+
+    def close(self) -> torch.device:
+        """Puts the empty parameter back. Returns the device that the room was made on."""
+        device: torch.device = getattr(self.module, self.room).device
+        delattr(self.module, self.room)
+        del vars(self.module)[self.name]
+        self.fill(self.empty)
+        return device
+
+    def fill(self, values: Tensor) -> None:
+        if self.is_buffer:
+            self.module.register_buffer(self.name, values)
+        else:
+            setattr(self.module, self.name, torch.nn.Parameter(values, requires_grad=False))
+
+
+@register_quantizer(_METHOD)
+class _Loader(Saver):
+    quantization_config: CheckpointConfig
+
+    def __init__(self, quantization_config: CheckpointConfig, **kwargs: Any) -> None:
+        # All that transformers itself loads is floats, which it must treat as any others.
+        super().__init__(quantization_config, **kwargs | {"pre_quantized": False})
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        refuse_offloading(device_map)
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
+        config, files = self.quantization_config, [*map(Path, kwargs["checkpoint_files"] or ())]
+        # transformers has made "meta" the default, which would void what is read or imported now.
+        with torch.device("cpu"):
+            self._source = Source(Path(config.folder or files[0].parent), model, files)
+            self._plan = make_plan(self._source, config.activations)
+        supplies = self._source.supplies
+        sizes = {name: supplies.state[name].nbytes for name in self._plan.floats}
+        for layer in self._plan.layers.values():
+            for name in layer.parameters:
+                sizes[name] = int(supplies.state[name].numel() * ELEMENT_BYTES)
+        for copy, original in list(model.all_tied_weights_keys.items()):
+            if copy in sizes:  # it has values of its own
+                del model.all_tied_weights_keys[copy]
+            elif original in sizes:
+                raise unsupported(self._source.folder, f"{original!r}: it is quantised and tied")
+        self._vacancies = {name: _Vacancy(model, name, size) for name, size in sizes.items()}
+        # The plan has accounted for every tensor that transformers has no place for.
+        self._ignored = model._keys_to_ignore_on_load_unexpected
+        model._keys_to_ignore_on_load_unexpected = {".*"}
+
+    def _checked(self, name: str, shape: torch.Size, expected: tuple[int, ...]) -> None:
+        if shape != expected:
+            raise CheckpointError(
+                self._source.folder,
+                f"its tensors give {name!r} the shape {list(shape)}, but the config makes it "
+                f"{list(expected)}",
+            )
+
+    def _read_packed(self, name: str, rotation: Rotation | None) -> MXFP4Tensor:
+        supply = self._source.supplies[name]
+        entries = [entry for entry in supply.entries if isinstance(entry, StoredWeight)]
+        codes = supply.join([entry.read_codes() for entry in entries])
+        scales = supply.join([entry.read_scales() for entry in entries])
+        weight = MXFP4Tensor(codes, scales, rotation=rotation)
+        self._checked(name, weight.shape, self._source.supplies.shape_by_rows(name))
+        return weight
+
+    def _read_floats(self, name: str) -> Tensor:
+        supply, empty = self._source.supplies[name], self._source.supplies.state[name]
+        values = supply.join([read().to(empty.dtype) for read in self._plan.floats[name]])
+        values = values.mT.contiguous() if supply.is_transposed else values
+        self._checked(name, values.shape, tuple(empty.shape))
+        return values
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> None:
+        devices = {name: vacancy.close() for name, vacancy in self._vacancies.items()}
+        if self.quantization_config.device:
+            devices = dict.fromkeys(devices, torch.device(self.quantization_config.device))
+        for name in self._plan.floats:
+            self._vacancies[name].fill(self._read_floats(name).to(devices[name]))
+        # All are read first, since transformers may look at the model to split a fused weight.
+        weights = {
+            name: self._read_packed(name, layer.rotation).to(devices[name])
+            for layer in self._plan.layers.values()
+            for name in layer.parameters
+        }
+        for name, (parameters, scheme, _) in self._plan.layers.items():
+            own = [weights.pop(parameter) for parameter in parameters]
+            replace_layer(model, name, own, scheme.activations, scheme.rule)
+        for note in self._plan.notes:
+            logging.getLogger("mxfp4").warning("%s %s", printable(self._source.folder), note)
+        # From here on it is as if `quantize_model` had made it.
+        model._keys_to_ignore_on_load_unexpected = self._ignored
+        del model.hf_quantizer, model.config.quantization_config
+        del self._source, self._plan, self._vacancies
+        finish(model)
