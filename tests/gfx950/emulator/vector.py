@@ -170,6 +170,27 @@ def _scale_for_division(wave, instruction):
     wave.set_scalar(was_scaled, 0)
 
 
+@opcode(
+    "v_fma_mix_f32", "v_fma_mixlo_f16", modifiers=("op_sel", "op_sel_hi"), operand_modifiers=True
+)
+def _mixed_multiply_add(wave, instruction):
+    """One list says which sources are float16, and the other which half of those to take."""
+    destination, *operands = instruction.operands
+    halves, are_narrow = (instruction.modifiers.get(m, [0] * 3) for m in ("op_sel", "op_sel_hi"))
+    values = _sources(wave, instruction, operands, [_F32] * 3)
+    for place, operand in enumerate(operands):
+        if are_narrow[place]:
+            if operand.negated or operand.absolute:
+                raise Unsupported("unknown modifier on a float16 operand")
+            values[place] = _packed_half(wave, operand, halves[place], _TYPES["f16"]).astype(_F32)
+    result = _fma(*values)
+    if instruction.opcode.endswith("f16"):  # the upper half stays as it is
+        result = result.astype(np.float16).view(np.uint16) | wave.vector(destination) & (
+            WORD ^ _HALF
+        )
+    lanewise.write(wave, instruction, destination, result)
+
+
 @opcode("v_fmac_f32", operand_modifiers=True)
 def _multiply_accumulate(wave, instruction):
     destination, a, b = instruction.operands
