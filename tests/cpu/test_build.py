@@ -54,6 +54,15 @@ def test_the_fastest_kernel_is_chosen(monkeypatch):
         assert build.chosen_kernel() == ("avx2" if torch.cpu._is_avx2_supported() else "portable")
 
 
+@on_x86
+@pytest.mark.parametrize("name", build.KERNELS)
+def test_a_kernel_that_cannot_run_here_still_compiles(name):
+    if name in build.supported_kernels():
+        pytest.skip("the other tests run it")
+    unoptimised = (*build.options(name), "-O0")  # which is several times quicker
+    assert cxx.compile_cached(build.sources(), "library.cpp", unoptimised)
+
+
 @pytest.mark.parametrize(("name", "message"), [("sse", "no such kernel"), ("avx2", "not for this")])
 def test_a_kernel_that_cannot_be_forced(monkeypatch, name, message):
     monkeypatch.setattr(build, "supported_kernels", lambda: ("portable",))

@@ -1,5 +1,9 @@
 // Which kernels suit this CPU and its operating system. It is built for the baseline CPU.
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -12,6 +16,14 @@ bool runs_avx512_vnni() {
          __builtin_cpu_supports("avx512vnni");
 }
 
+// Older compilers do not know this feature by name.
+bool runs_avx512_bf16() {
+  constexpr unsigned kLeaf = 7, kSubleaf = 1, kBf16InEax = 1 << 5;
+  unsigned eax, others;
+  return runs_avx512_vnni() &&
+         __get_cpuid_count(kLeaf, kSubleaf, &eax, &others, &others, &others) && (eax & kBf16InEax);
+}
+
 // Intel's newer CPUs have the instructions too, but no idle adders.
 bool runs_avx512_zen() {
   return runs_avx512_vnni() && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_is("amd");
@@ -19,6 +31,7 @@ bool runs_avx512_zen() {
 #else
 bool runs_avx2() { return false; }
 bool runs_avx512_vnni() { return false; }
+bool runs_avx512_bf16() { return false; }
 bool runs_avx512_zen() { return false; }
 #endif
 

@@ -44,6 +44,15 @@ struct FloatProduct {
     return true;
   }
 
+  // Calls `change(values)` on all of a block's activations, and keeps what it returns.
+  template <class Change>
+  INLINE static void change_block(StagedKTile& staged, int block, const Change& change) {
+    u8* values = reinterpret_cast<u8*>(staged.values[block]);
+    for (u8* at = values; at < values + sizeof staged.values[0]; at += sizeof(Floats)) {
+      store(at, change(load<Floats>(at)));
+    }
+  }
+
   using Operand = Floats;
   using Decoded = DecodedBlock<Operand, kOperandsPerWord>;
 

@@ -27,6 +27,10 @@ constexpr u32 power_of_two(int exponent) { return u32(exponent + kExponentBias) 
 alignas(kCacheLineBytes) constexpr float kElements[16] = {0,    0.5,  1,  1.5,  2,  3,  4,  6,
                                                           -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
 
+// The same, as the bits of bf16.
+constexpr u16 kBf16Elements[16] = {0x0000, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0,
+                                   0x8000, 0xBF00, 0xBF80, 0xBFC0, 0xC000, 0xC040, 0xC080, 0xC0C0};
+
 // Twice an element is an integer. Byte multiplies want one operand unsigned, so each kernel adds
 // its kIntegerBias to the weights' integers: they are "biased".
 constexpr int kLargestInteger = 12;

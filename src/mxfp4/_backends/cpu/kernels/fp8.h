@@ -1,9 +1,9 @@
 // W4A8's activations, bit for bit as `round_to_fp8` in _core/format.py defines them.
 //
-// A token is staged as for W4A16, and then rounded in place. It stays float32.
+// A token is staged as for W4A16, and then rounded in place. It keeps its type.
 #pragma once
 
-#include "float_product.h"
+#include "floats.h"
 #include "staging.h"
 
 constexpr int kE4m3MantissaBits = 3;
@@ -22,26 +22,30 @@ INLINE Floats round_to_e4m3(Floats values) {
   return Floats(Words(size + magic - magic) | (Words(values) & kSignBit));
 }
 
-inline void round_row_to_fp8(const StagedSlab<FloatProduct>& x, i64 row) {
-  const auto for_each_vector = [&](auto visit) {
-    for (i64 block = 0; block < x.blocks(); block += FloatProduct::kBlocksPerKTile) {
-      u8* values = reinterpret_cast<u8*>(x.at(row, block)->values);
-      const int vectors = x.blocks_in_k_tile(block) * kBlockValues / kLanes;
-      for (int i = 0; i < vectors; ++i) visit(values + i * sizeof(Floats));
+template <class Product>
+void round_row_to_fp8(const StagedSlab<Product>& x, i64 row) {
+  const auto change_row = [&](auto change) {
+    for (i64 first = 0; first < x.blocks(); first += Product::kBlocksPerKTile) {
+      for (int block = 0; block < x.blocks_in_k_tile(first); ++block) {
+        Product::change_block(*x.at(row, first), block, change);
+      }
     }
   };
 
   // As integers, sizes keep their order, and NaN comes after infinity.
   Ints sizes = {};
-  for_each_vector([&](u8* at) { sizes = max(sizes, Ints(load<Words>(at) & ~kSignBit)); });
+  change_row([&](Floats values) {
+    sizes = max(sizes, Ints(Words(values) & ~kSignBit));
+    return values;
+  });
   u32 largest = 0;
   for (int lane = 0; lane < kLanes; ++lane) largest = max(largest, u32(sizes[lane]));
   if (largest >= kInfinity) {
-    return for_each_vector([](u8* at) { store(at, broadcast<Words>(kQuietNan)); });
+    return change_row([](Floats) { return Floats(broadcast<Words>(kQuietNan)); });
   }
 
   const int biased = max(int((largest + kFp8Carry) >> kMantissaBits) - kLargestE4m3Exponent, 1);
   const Floats scale = Floats(broadcast<Words>(power_of_two(biased - kExponentBias)));
   const Floats reciprocal = Floats(broadcast<Words>(power_of_two(kExponentBias - biased)));
-  for_each_vector([&](u8* at) { store(at, round_to_e4m3(load<Floats>(at) * reciprocal) * scale); });
+  change_row([&](Floats values) { return round_to_e4m3(values * reciprocal) * scale; });
 }

@@ -14,6 +14,10 @@
 #include "staging.h"
 #include "tasks.h"
 
+#ifdef HAS_BF16_PRODUCT
+#include "bf16_product.h"
+#endif
+
 enum class Outcome { kDone, kOutOfMemory, kOutOfRange };
 
 template <class Product>
@@ -82,8 +86,11 @@ Outcome multiply_in_slabs(const MultiplyOperands& whole, typename StagedSlab<Pro
     std::atomic<bool> in_range = true;
     slab.pool.run(schedule.workers(), [&](int worker) {
       rows.finish(worker, [&](i64 row) {
-        if (!x.fill_row(slab.x, row, stage)) in_range = false;
-        if (finish_row) finish_row(x, row);
+        if (!x.fill_row(slab.x, row, stage)) {
+          in_range = false;
+        } else if (finish_row) {
+          finish_row(x, row);
+        }
       });
       if (!in_range) return;
       TileRow* own_totals = totals.data() + worker * schedule.task_totals();
@@ -94,10 +101,22 @@ Outcome multiply_in_slabs(const MultiplyOperands& whole, typename StagedSlab<Pro
   return Outcome::kDone;
 }
 
+// W4A16 or W4A8.
+template <class Product>
+Outcome multiply_floats(const MultiplyOperands& operands) {
+  const auto finish_row = operands.mode == Mode::kFp8 ? round_row_to_fp8<Product> : nullptr;
+  return multiply_in_slabs<Product>(operands, Product::stage, finish_row);
+}
+
 inline Outcome multiply(const MultiplyOperands& operands) {
   if (operands.mode != Mode::kMxfp4) {
-    const auto finish_row = operands.mode == Mode::kFp8 ? round_row_to_fp8 : nullptr;
-    return multiply_in_slabs<FloatProduct>(operands, FloatProduct::stage, finish_row);
+#ifdef HAS_BF16_PRODUCT
+    if (operands.x.type == Type::kBf16) {
+      const Outcome outcome = multiply_floats<Bf16Product>(operands);
+      if (outcome != Outcome::kOutOfRange) return outcome;
+    }
+#endif
+    return multiply_floats<FloatProduct>(operands);
   }
   using Integers = std::conditional_t<kAddersAreIdle, PairedProduct, IntegerProduct>;
   const Outcome outcome = multiply_in_slabs<Integers>(operands, Integers::stage);

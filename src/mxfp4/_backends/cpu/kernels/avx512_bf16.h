@@ -1,0 +1,19 @@
+// The instructions of avx512_vnni.h, and those that bf16_product.h needs.
+#pragma once
+
+#include "avx512_vnni.h"
+
+#define HAS_BF16_PRODUCT
+
+// kBf16Elements of the low nibble of each half of each lane.
+INLINE Words bf16_elements(Words codes) {
+  // The look-up reads five bits, and the table repeats every four.
+  const __m512i table = _mm512_broadcast_i64x4(load<__m256i>(kBf16Elements));
+  return Words(_mm512_permutexvar_epi16(__m512i(codes), table));
+}
+
+// In each lane, adds both products of two pairs of bf16. Subnormals count as zero, in and out.
+INLINE void add_bf16_products(Floats& sum, Words weights, Words activations) {
+  // Not the intrinsic, for the reasons in BlockSum.
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(activations));
+}
