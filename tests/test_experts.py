@@ -113,12 +113,41 @@ def test_tracers_and_views_see_the_call(glu):
 def test_freed_memory_is_refused(name):
     layer = Mixture(bias=torch.float32)
     experts, inputs = layer.pack(), [t.clone() for t in layer.inputs(5)]
+    mxfp4.moe(inputs[0], experts, *inputs[1:])
     tensors = dict(zip(["x", "topk_ids", "topk_weights"], inputs, strict=True))
     (tensors | {"bias": layer.biases[1], "codes": experts._down.codes})[
         name
     ].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"{name}.* has been freed"):
         mxfp4.moe(experts=experts, **tensors)
+
+
+def test_a_call_is_never_taken_for_an_earlier_one_of_the_same_shapes():
+    """Each differs from the one before in a single respect."""
+    layer = Mixture(4, 64, 32, bias=torch.float32)  # both biases are [4, 64]
+    inputs, options, (first, second) = list(layer.inputs(5)), {}, layer.biases
+
+    def check():
+        for _ in range(2):
+            result = mxfp4.moe(inputs[0], layer.pack(), *inputs[1:], **options)
+            mode = options.get("activations", "unquantized")
+            assert_close(result, layer.answer(*inputs, **options), mode)
+
+    check()
+    for name, value in [
+        ("interleaved", True),
+        ("glu", GPT_OSS),
+        ("biases", [first.bfloat16(), second]),
+        ("biases", [first, None]),
+        ("biases", [None, first]),
+    ]:
+        setattr(layer, name, value)
+        check()
+    for options["activations"], options["rule"] in ("mxfp4", "even"), ("mxfp4", "ceil"):
+        check()
+    inputs[1] = inputs[1].T.contiguous().T
+    check()
+    assert mxfp4.moe(inputs[0].requires_grad_(), layer.pack(), *inputs[1:], **options).requires_grad
 
 
 LAYER = Mixture()
@@ -183,6 +212,7 @@ def test_bad_experts(change, error, message):
 )
 def test_bad_calls(change, error, message):
     good = {"x": X, "experts": LAYER.pack(), "topk_ids": IDS, "topk_weights": WEIGHTS}
+    mxfp4.moe(**good)
     with pytest.raises(error, match=message):
         mxfp4.moe(**good | change)
 

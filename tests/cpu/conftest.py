@@ -11,9 +11,10 @@ from tests.support import Target
 def _no_prepared_calls(monkeypatch):
     """A prepared call would keep the kernel that it was prepared with."""
     monkeypatch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
-    grouped._prepared.cache_clear()
+    monkeypatch.setattr(sys.modules["mxfp4._ops.moe"], "_prepared", {})
+    grouped._mix_or_fault.cache_clear()
     yield
-    grouped._prepared.cache_clear()
+    grouped._mix_or_fault.cache_clear()
 
 
 @pytest.fixture(params=build.KERNELS)

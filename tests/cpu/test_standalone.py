@@ -83,10 +83,9 @@ class ExpertsCase:
     def serialized(self):
         (x, ids, weights), packed = self.inputs, []
         layer = Layer.of(self.layer.pack(), self.activations, "even")
-        operands = [(stack.packed(), stack.bias) for stack in layer[:2]]
         library = SimpleNamespace(mxfp4_moe=lambda call: packed.append(call) or True)
         launch.prepare_moe(describe_layer(layer, *self.inputs), library)(
-            x, operands, ids, weights, x
+            x, layer[:2], ids, weights, x
         )
         call = torch.frombuffer(bytearray(packed[0]), dtype=torch.uint8)
         tensors = call, *self.inputs, *layer.gate_up[:3], *layer.down[:3], x

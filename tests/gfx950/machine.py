@@ -57,6 +57,7 @@ def installed(backend, stream=0):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(BACKENDS, backend.name, backend)
         patch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
+        patch.setattr(sys.modules["mxfp4._ops.moe"], "_prepared", {})
         patch.setattr(_backends, "_warned", set())
         patch.setattr(gpu, "current_stream", lambda index: stream)
         yield backend

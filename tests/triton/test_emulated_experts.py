@@ -52,6 +52,22 @@ def test_a_back_end_that_fails_its_check_gives_way(install, monkeypatch):
     assert "grouped_gemm" not in launched
 
 
+def test_a_call_during_capture_does_not_keep_the_stand_in(launched, monkeypatch):
+    ours = []
+    monkeypatch.setattr(
+        BACKENDS["triton"], "prepare_moe_unchecked", lambda moe: lambda *_: ours.append(moe)
+    )
+    layer = Mixture()
+    x, *routing = (tensor.contiguous() for tensor in layer.inputs(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(first_use, "_is_capturing", lambda device: True)
+        with pytest.warns(RuntimeWarning, match="before a graph is captured"):
+            mxfp4.moe(x, layer.pack(), *routing)
+    assert not ours
+    mxfp4.moe(x, layer.pack(), *routing)
+    assert ours
+
+
 def _conformance_cases():
     for name, test in inspect.getmembers(moe, inspect.isfunction):
         if "target" not in inspect.signature(test).parameters or not name.startswith("test_"):

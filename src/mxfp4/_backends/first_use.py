@@ -18,7 +18,7 @@ from mxfp4._backends.moe import Mix, Moe
 from mxfp4._backends.moe_trials import moe_faults
 from mxfp4._backends.reference import Reference
 from mxfp4._core.accuracy import TOLERANCES, excess_error
-from mxfp4._core.errors import BuildError, RejectedBuildError
+from mxfp4._core.errors import BuildError, PostponedError, RejectedBuildError
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, NAN_SCALE, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
@@ -87,7 +87,7 @@ class CheckedBackend(Backend):
         # No kernel for experts has run on real hardware, so `is_proven` does not waive this check.
         device, mode = moe.first.device, moe.first.x.format
         if (device, mode) not in self._objections and _is_capturing(device):
-            raise BuildError("its experts cannot be checked during graph capture; call them first")
+            raise PostponedError("its experts must be called once before a graph is captured")
         faults = moe_faults(self.prepare_moe_unchecked, self.layout, device, mode)
         self._insist((device, mode), device, faults)
         return self.prepare_moe_unchecked(moe)

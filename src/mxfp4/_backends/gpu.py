@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 from mxfp4._backends.base import Backend, Multiply, OnlyPlan, first_accepted
 from mxfp4._backends.first_use import CheckedBackend
 from mxfp4._backends.gemm import FP4, Gemm
-from mxfp4._backends.moe import MOE_VALUES, Mix, Moe, Operands
+from mxfp4._backends.moe import MOE_VALUES, Mix, Moe
+from mxfp4._core.experts import Stack
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Rule
 from mxfp4._core.memory import ALIGNMENT, address, dense
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
@@ -161,11 +162,11 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         run = self._bind(self.moe_program(moe, self.chip(device)), device, MOE_VALUES)
 
         def mix(
-            x: Tensor, operands: Operands, ids: Tensor, weights: Tensor | None, out: Tensor
+            x: Tensor, stacks: Sequence[Stack], ids: Tensor, weights: Tensor | None, out: Tensor
         ) -> None:
             tensors = [x, ids, weights, out]
-            for weight, bias in operands:
-                tensors += weight._codes, weight._scales, bias
+            for stack in stacks:
+                tensors += stack.codes, stack.scales, stack.bias
             run(*map(address, tensors), *[0] * (len(MOE_VALUES) - len(tensors)))
 
         return mix

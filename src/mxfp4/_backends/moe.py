@@ -19,13 +19,10 @@ from mxfp4._backends.gemm import Gemm
 from mxfp4._core.experts import Glu, PackedExperts, Stack, SwiGLU
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.layouts import LAYOUTS
-from mxfp4._core.tensor import PackedWeight
 
-# Each product's weight and bias.
-Operands = Sequence[tuple[PackedWeight, Tensor | None]]
-# (x, operands, ids, routing weights, out). All are contiguous and 16-byte aligned, and out overlaps
-# no other.
-Mix = Callable[[Tensor, Operands, Tensor, Tensor | None, Tensor], None]
+# (x, each product's weights and bias, ids, routing weights, out). Every tensor is contiguous and
+# 16-byte aligned, and out overlaps no other.
+Mix = Callable[[Tensor, Sequence[Stack], Tensor, Tensor | None, Tensor], None]
 # The same as a GPU program's parameters. Absent tensors have the address 0.
 MOE_VALUES = (
     *("x", "ids", "routing_weights", "out"),

@@ -23,8 +23,9 @@ _GLU = SwiGLU(alpha=1.702, limit=1.5, up_offset=1.0)
 def _run(prepare: Callable[[Moe], Mix], layer: Layer, inputs: list[Tensor]) -> Tensor:
     x, ids, weights = (tensor.to(layer.down.codes.device) for tensor in inputs)
     out = torch.zeros_like(x)
-    operands = [(stack.packed(), stack.bias) for stack in (layer.gate_up, layer.down)]
-    prepare(describe_layer(layer, x, ids, weights))(x, operands, ids, weights, out)
+    prepare(describe_layer(layer, x, ids, weights))(
+        x, (layer.gate_up, layer.down), ids, weights, out
+    )
     return out.to(_CPU, torch.float64)
 
 

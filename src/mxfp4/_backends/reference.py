@@ -1,5 +1,6 @@
 """The specification, in plain torch, on any device."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,8 +9,8 @@ from torch import Tensor
 
 from mxfp4._backends.base import Backend, Multiply
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Mix, Moe, Operands
-from mxfp4._core.experts import alternate
+from mxfp4._backends.moe import Mix, Moe
+from mxfp4._core.experts import Stack, alternate
 from mxfp4._core.format import BLOCK, Rule, decode, encode, round_to_fp8
 from mxfp4._core.layouts import PLAIN
 from mxfp4._core.rotation import rotate
@@ -62,14 +63,12 @@ def _multiply(
             out.view(m, n)[tokens, features] = product
 
 
-def _expert_product(
-    gemm: Gemm, x: Tensor, weights: PackedWeight, bias: Tensor | None, expert: int
-) -> Tensor:
+def _expert_product(gemm: Gemm, x: Tensor, stack: Stack, expert: int) -> Tensor:
     """x [rows, K] through one expert, with any gate, and not yet rounded."""
     out = x.new_empty((len(x), gemm.n), dtype=_widest(x.device))
-    if bias is not None:
+    if (bias := stack.bias) is not None:
         bias = (alternate(bias) if gemm.epilogue.bias_is_halves else bias)[expert]
-    weight = weights._rows(expert * gemm.n, gemm.n)
+    weight = stack.packed()._rows(expert * gemm.n, gemm.n)
     _multiply(replace(gemm, m=len(x)), rotate(x) if gemm.x.rotation else x, weight, bias, out)
     return glu(out[:, 0::2], out[:, 1::2]) if (glu := gemm.epilogue.glu) else out
 
@@ -77,7 +76,7 @@ def _expert_product(
 def _mix(
     moe: Moe,
     x: Tensor,
-    operands: Operands,
+    stacks: Sequence[Stack],
     ids: Tensor,
     weights: Tensor | None,
     out: Tensor,
@@ -91,12 +90,12 @@ def _mix(
             tokens = picked.any(1).nonzero().squeeze(1) if x.is_cpu else slice(None)
             if not len(picked := picked[tokens]):
                 continue
-            y = _expert_product(moe.first, x[slab][tokens], *operands[0], expert)
+            y = _expert_product(moe.first, x[slab][tokens], stacks[0], expert)
             if moe.second is None or weights is None:
                 picks = out.view(*ids.shape, -1)[slab]
                 picks[tokens] = y[:, None].to(out.dtype).where(picked[..., None], picks[tokens])
                 continue
-            y = _expert_product(moe.second, y.to(x.dtype), *operands[1], expert)
+            y = _expert_product(moe.second, y.to(x.dtype), stacks[1], expert)
             shares = weights[slab][tokens].to(y.dtype).where(picked, 0).sum(1, keepdim=True)
             totals[tokens] += (shares * y).where(picked.any(1, keepdim=True), 0)
         if moe.second:

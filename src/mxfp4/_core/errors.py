@@ -7,3 +7,7 @@ class BuildError(RuntimeError):
 
 class RejectedBuildError(BuildError):
     """A kernel compiled into code that must not run. Another plan may do."""
+
+
+class PostponedError(BuildError):
+    """A back end cannot be used while a graph is being captured, but may be afterwards."""

@@ -9,7 +9,8 @@ from torch import Tensor
 from mxfp4._backends import first_that_builds, moe_candidates
 from mxfp4._backends.base import Backend
 from mxfp4._backends.moe import Mix, Moe, describe_product
-from mxfp4._core.experts import Stack
+from mxfp4._core.errors import BuildError, PostponedError
+from mxfp4._core.experts import Stack, stack_of
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.memory import dense
 from mxfp4._ops import checks
@@ -28,13 +29,39 @@ def piece_tokens(down: Stack, top_k: int) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
+def _mix_or_fault(backend: Backend, moe: Moe) -> Mix | str:
+    """A fault is remembered too, or every call would run the compiler again."""
+    try:
+        return backend.prepare_moe(moe)
+    except PostponedError:
+        raise
+    except BuildError as error:
+        return str(error)
+
+
 def _prepared(backend: Backend, moe: Moe) -> Mix:
-    return backend.prepare_moe(moe)
+    if isinstance(mix := _mix_or_fault(backend, moe), str):
+        raise BuildError(mix)
+    return mix
 
 
 def prepare(moe: Moe, backend: str | None) -> Mix:
     backends = moe_candidates(backend, moe.first.device)
     return first_that_builds(backends, lambda chosen: _prepared(chosen, moe))
+
+
+def first_choice(moe: Moe, backend: str | None) -> Mix | None:
+    """None if that back end is passed over, as it may be only until a graph has been captured."""
+    try:
+        return _prepared(moe_candidates(backend, moe.first.device)[0], moe)
+    except BuildError:
+        return None
+
+
+def _checked(stack: Stack) -> Stack:
+    weight = stack.packed()
+    checks.check_held_tensors("the experts", weight)
+    return stack_of(weight, None if stack.bias is None else dense(stack.bias), stack.shape[0])
 
 
 def run(
@@ -46,11 +73,8 @@ def run(
     out: Tensor,
     backend: str | None,
 ) -> None:
-    operands = [(s.packed(), None if s.bias is None else dense(s.bias)) for s in stacks]
-    for weight, _ in operands:
-        checks.check_held_tensors("the experts", weight)
     routing_weights = None if weights is None else dense(weights)
-    prepare(moe, backend)(dense(x), operands, dense(ids), routing_weights, out)
+    prepare(moe, backend)(dense(x), list(map(_checked, stacks)), dense(ids), routing_weights, out)
 
 
 def product(

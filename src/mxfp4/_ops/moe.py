@@ -5,6 +5,9 @@ wanted, it runs only the two products, and torch does the rest.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,14 +15,26 @@ from torch.compiler import is_dynamo_compiling
 
 from mxfp4._backends import moe_candidates
 from mxfp4._backends.moe import Layer as Layer
-from mxfp4._backends.moe import describe_layer
+from mxfp4._backends.moe import Mix, describe_layer
 from mxfp4._core.experts import Glu, PackedExperts, Stack, SwiGLU, alternate
 from mxfp4._core.format import Activations, Rule
-from mxfp4._core.memory import can_write_directly
+from mxfp4._core.memory import ALIGNMENT, can_write_directly
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._ops import checks, grouped, moe_checks, routing
+from mxfp4._runtime.torch_internals import allocator
 
 DEFAULT_GLU = SwiGLU()
+_MOST_PREPARED_CALLS = 4096
+
+
+class _PreparedCall(NamedTuple):
+    recognizes: Callable[[tuple[Tensor, ...]], bool]
+    new_out: Callable[[], Tensor]
+    mix: Mix
+
+
+# As in `linear`, each kind of call pays for its checks once. No tensor is kept here.
+_prepared: dict[object, _PreparedCall] = {}
 
 
 def pack_experts(
@@ -87,6 +102,50 @@ def mix(
     backend: str | None = None,
 ) -> Tensor:
     """`moe`, for a layer or an operator that holds the experts' tensors itself."""
+    if is_dynamo_compiling() or out is not None or type(layer.glu) is not SwiGLU:
+        return _check_and_mix(layer, x, ids, weights, out, backend)
+    stacks = gate_up, down = layer.gate_up, layer.down
+    biases = (stack.bias for stack in stacks if stack.bias is not None)
+    tensors = x, ids, weights, gate_up.codes, gate_up.scales, down.codes, down.scales, *biases
+    try:
+        # As in `linear`, asking for shapes keeps nested tensors from the recogniser.
+        forms = *(tensor.shape for tensor in tensors), x.dtype, ids.dtype, weights.dtype
+        key = forms, down.bias is None, gate_up[3:], down[3:], layer[2:], backend
+        call = _prepared.get(key)
+    except (AttributeError, TypeError, RuntimeError):  # the checks find any fault
+        return _check_and_mix(layer, x, ids, weights, out, backend)
+
+    if call and call.recognizes(tensors) and not any(t.data_ptr() % ALIGNMENT for t in tensors):
+        result = call.new_out()
+        call.mix(x, stacks, ids, weights, result)
+        return result
+    remember = partial(_remember, key, layer, tensors, backend)
+    return _check_and_mix(layer, x, ids, weights, out, backend, remember)
+
+
+def _remember(key: object, layer: Layer, tensors: tuple[Tensor, ...], backend: str | None) -> None:
+    """Prepares for later calls like this one, if its tensors can go to the back end as they are."""
+    x, ids, weights, *_ = tensors
+    if x.ndim != 2 or not ids.numel() or len(x) > grouped.piece_tokens(layer.down, ids.shape[1]):
+        return
+    if not all(tensor.is_contiguous() for tensor in tensors):
+        return
+    if chosen := grouped.first_choice(describe_layer(layer, x, ids, weights), backend):
+        if len(_prepared) >= _MOST_PREPARED_CALLS:
+            _prepared.clear()
+        new_out = allocator(tuple(x.shape), x.dtype, x.device)
+        _prepared[key] = _PreparedCall(routing.recognizer(tensors), new_out, chosen)
+
+
+def _check_and_mix(
+    layer: Layer,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    out: Tensor | None,
+    backend: str | None,
+    remember: Callable[[], None] | None = None,
+) -> Tensor:
     gate_up, down, _, glu, activations, rule = layer
     inputs = {"x": x, "topk_ids": ids, "topk_weights": weights}
     for name, stack in ("gate_up", gate_up), ("down", down):
@@ -116,6 +175,8 @@ def mix(
     else:
         result = x.new_empty(shape)
         _in_pieces(layer, *rows, result.view(rows[0].shape), backend)
+        if remember:
+            remember()
     return result if out is None else out.copy_(result)
 
 

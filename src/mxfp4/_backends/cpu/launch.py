@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 from mxfp4._backends.base import Multiply
 from mxfp4._backends.cpu.threads import THREAD_POOL, thread_pool
 from mxfp4._backends.gemm import FP4, Gemm
-from mxfp4._backends.moe import Mix, Moe, Operands
-from mxfp4._core.experts import SwiGLU
+from mxfp4._backends.moe import Mix, Moe
+from mxfp4._core.experts import Stack, SwiGLU
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
 from mxfp4._core.memory import address
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
@@ -90,26 +91,28 @@ def prepare_moe(moe: Moe, library: ctypes.CDLL) -> Mix:
     carry, mode = RULE_CARRIES[first.x.rule or "floor"], _MODES[first.x.format]
     picks_form = moe.ids_dtype.itemsize, moe.top_k, first.groups
     gate = glu.alpha, glu.limit or math.inf, glu.up_offset, first.epilogue.bias_is_halves
+    forms = [
+        (p.n, p.weight.is_shuffled, _TYPES[p.epilogue.bias_dtype], p.x.rotation is not None)
+        for p in moe.products
+    ]
 
     def mix(
         x: Tensor,
-        operands: Operands,
+        stacks: Sequence[Stack],
         ids: Tensor,
         weights: Tensor | None,
         out: Tensor,
     ) -> None:
-        stacks = [0] * (2 * len(_STACK))
-        for index, (gemm, (weight, bias)) in enumerate(zip(moe.products, operands, strict=True)):
-            stacks[index * len(_STACK) : (index + 1) * len(_STACK)] = (
-                *(weight._codes.data_ptr(), weight._scales.data_ptr()),
-                *(gemm.n, gemm.weight.is_shuffled),
-                *(address(bias), _TYPES[gemm.epilogue.bias_dtype], gemm.x.rotation is not None),
-            )
+        fields = [0] * (2 * len(_STACK))
+        for start, stack, form in zip((0, len(_STACK)), stacks, forms, strict=False):
+            n, shuffled, *rest = form
+            weight = stack.codes.data_ptr(), stack.scales.data_ptr(), n, shuffled
+            fields[start : start + len(_STACK)] = *weight, address(stack.bias), *rest
         packed = _MOE_OPERANDS.pack(
             *thread_pool(),
             *(x.data_ptr(), 0, first.k * x.itemsize, *x_form, carry, False),
             *(ids.data_ptr(), *picks_form, address(weights), _TYPES[moe.routing_dtype]),
-            *stacks,
+            *fields,
             *gate,
             out.data_ptr(),
             mode,
