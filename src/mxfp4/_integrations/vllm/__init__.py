@@ -1,0 +1,24 @@
+"""The plug-in behind `vllm serve MODEL --quantization mxfp4_kernels`.
+
+selector, hooks     what vLLM is given at start-up, and the check of its version
+configs             vLLM's own config for each kind of checkpoint, which now picks our methods
+recipes             what a checkpoint's config says of one of vLLM's layers
+engine              the engine's settings, the warm-up and the log line
+linear, experts     the two methods, with the gates in gates.py
+parameters          what vLLM's loaders fill
+gpt_oss             that model's shards, and the layouts that its own loader passes over
+"""
+
+import logging
+
+
+def register() -> None:
+    """vLLM calls this in each of its processes, flag or no flag, so it must be quick and safe."""
+    try:
+        from vllm.model_executor.layers.quantization import register_quantization_config
+
+        from mxfp4._integrations.vllm.selector import NAME, Selector
+    except ImportError as error:
+        logging.getLogger("mxfp4").warning("mxfp4 cannot plug into this vLLM: %s", error)
+        return
+    register_quantization_config(NAME)(Selector)

@@ -1,0 +1,132 @@
+"""vLLM's own config for each kind of checkpoint, made to pick our methods for MXFP4 layers.
+
+They stay subclasses, under their own `get_name`, because vLLM's models and loaders test for both.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
+    CompressedTensorsConfig,
+)
+from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
+from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+from mxfp4._checkpoints import compressed_tensors, published, quark
+from mxfp4._checkpoints.schemes import unsupported
+from mxfp4._integrations.vllm import gpt_oss, recipes
+from mxfp4._integrations.vllm.engine import Engine
+from mxfp4._integrations.vllm.experts import Mxfp4KernelsExpertsMethod
+from mxfp4._integrations.vllm.linear import Mxfp4KernelsLinearMethod
+from mxfp4._integrations.vllm.recipes import FILE, NotOurs, Reader, Site
+
+_ADDED_BY_VLLM = ("total_num_heads", "total_num_kv_heads")
+_GPT_OSS_IN_VLLM = "gpt_oss_mxfp4"
+
+
+class _Ours(QuantizationConfig):
+    reader: Reader
+    _is_gpt_oss = _has_tied_head = False
+    _engine: Engine | None = None  # made in the process that builds the model
+
+    def maybe_update_config(
+        self, model_name: str, hf_config: Any = None, revision: str | None = None
+    ) -> None:
+        super().maybe_update_config(model_name, hf_config, revision)
+        self._is_gpt_oss = hf_config.model_type == gpt_oss.MODEL_TYPE
+        configs = hf_config, hf_config.get_text_config()
+        self._has_tied_head = any(getattr(each, "tie_word_embeddings", False) for each in configs)
+        if isinstance(self.reader, recipes.GptOssReader) and not self._is_gpt_oss:
+            raise unsupported(FILE, f"a {hf_config.model_type!r} model in gpt-oss's format in vLLM")
+
+    def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
+        def rename(targets: dict[str, Any]) -> dict[str, Any]:
+            # This class knows how to rename a pattern, and to leave a class name alone.
+            renamer = CompressedTensorsConfig(dict(targets), [], "")
+            renamer.apply_vllm_mapper(hf_to_vllm_mapper)
+            return dict(renamer.target_scheme_map)
+
+        def rename_names(targets: dict[str, Any]) -> dict[str, Any]:  # such as a bare "lm_head"
+            names = {name: value for name, value in targets.items() if name.isidentifier()}
+            return {**hf_to_vllm_mapper.apply_dict(names), **rename(targets)}
+
+        super().apply_vllm_mapper(hf_to_vllm_mapper)
+        self.reader.rename(rename_names)
+
+    def get_cache_scale_mapper(self) -> Any:
+        """The one hook by which a config can rename a checkpoint's tensors."""
+        mapper = super().get_cache_scale_mapper()
+        return mapper | gpt_oss.renaming() if self._is_gpt_oss else mapper
+
+    def _site(self, layer: Any, prefix: str) -> Site | None:
+        stem, dot, name = prefix.rpartition(".")
+        if isinstance(layer, RoutedExperts):
+            names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
+            if self._is_gpt_oss and isinstance(self.reader, recipes.QuarkReader):
+                names = gpt_oss.QUARK_PARTS
+            experts = range(layer.moe_config.num_logical_experts)
+            return Site(prefix, [f"{prefix}.{e}.{n}" for e in experts for n in names if n], True)
+        if isinstance(layer, LinearBase):
+            parts = self.packed_modules_mapping.get(name) or [name]
+            return Site(prefix, [stem + dot + part for part in parts])
+        if isinstance(layer, ParallelLMHead) and name == "lm_head" and not self._has_tied_head:
+            return Site(prefix, [prefix])
+        return None
+
+    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
+        if self._engine is None:
+            self._engine = Engine(get_current_vllm_config(), self.reader)
+        site = self._site(layer, prefix)
+        if site is None:
+            return super().get_quant_method(layer, prefix)
+        recipe = self.reader.recipe(site)
+        if recipe is NotOurs.OTHER_FORMAT:
+            if site.has_experts and self._is_gpt_oss:  # the renaming would hide their tensors
+                raise unsupported(FILE, f"gpt-oss in vLLM with {prefix!r} in another format")
+            return super().get_quant_method(layer, prefix)
+        if isinstance(recipe, NotOurs):
+            if site.has_experts:
+                return UnquantizedFusedMoEMethod(layer.moe_config)
+            return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+        if site.has_experts:
+            return Mxfp4KernelsExpertsMethod(layer, recipe, self._engine, self._is_gpt_oss)
+        return Mxfp4KernelsLinearMethod(prefix, recipe, self._engine)
+
+
+class CompressedTensorsOnOurKernels(_Ours, CompressedTensorsConfig):
+    pass
+
+
+class QuarkOnOurKernels(_Ours, QuarkConfig):
+    pass
+
+
+class GptOssOnOurKernels(_Ours, GptOssMxfp4Config):
+    pass
+
+
+_KINDS: dict[str, tuple[type[_Ours], type[Reader]]] = {
+    compressed_tensors.METHOD: (CompressedTensorsOnOurKernels, recipes.CompressedTensorsReader),
+    quark.METHOD: (QuarkOnOurKernels, recipes.QuarkReader),
+    published.GPT_OSS: (GptOssOnOurKernels, recipes.GptOssReader),
+}
+
+
+def for_checkpoint(config: dict[str, Any]) -> Any:
+    method = config.get("quant_method", "")
+    method = published.GPT_OSS if method == _GPT_OSS_IN_VLLM else method
+    if method not in _KINDS:
+        known = ", ".join(map(repr, _KINDS))
+        raise unsupported(FILE, f"a model with quant_method = {method!r} in vLLM; it runs {known}")
+    kind, reader_kind = _KINDS[method]
+    reader = reader_kind({key: config[key] for key in config if key not in _ADDED_BY_VLLM})
+    # vLLM edits what it is given. Every transform is ours to apply or to refuse.
+    result = kind.from_config(copy.deepcopy(config) | {"transform_config": None})
+    result.reader = reader
+    return result

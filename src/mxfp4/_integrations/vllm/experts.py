@@ -1,0 +1,150 @@
+"""The method for vLLM's routed experts. vLLM routes, runs shared experts and adds up the ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
+from vllm.model_executor.utils import set_weight_attrs
+
+from mxfp4._core.format import BLOCK
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._integrations.vllm import gpt_oss, parameters
+from mxfp4._integrations.vllm.engine import Engine, refusal
+from mxfp4._integrations.vllm.gates import gate_of
+from mxfp4._integrations.vllm.recipes import Recipe
+from mxfp4._layers import state
+from mxfp4._ops.moe import moe, pack_experts
+
+_GATE_UP, _DOWN = "w13", "w2"
+_GATHERING = "allgather_reducescatter"
+
+
+def _check_features(layer: Any, engine: Engine) -> None:
+    name, parallel = layer.layer_name, layer.moe_config.moe_parallel_config
+    if engine.has_lora:  # it would put vLLM's kernels in the place of ours
+        raise refusal(f"the experts {name!r} with LoRA", "leave out --enable-lora")
+    if parallel.enable_eplb:
+        raise refusal(f"the experts {name!r} with load balancing", "leave out --enable-eplb")
+    if parallel.use_all2all_kernels and parallel.all2all_backend != _GATHERING:
+        raise refusal(
+            f"the experts {name!r} over {parallel.all2all_backend!r}",
+            f"pass --all2all-backend {_GATHERING}",
+        )
+    if layer.expert_map_manager.num_fused_shared_experts:
+        raise refusal(f"{name!r} with shared experts fused in", "turn that fusion off")
+    if layer.apply_router_weight_on_input:
+        raise refusal(f"{name!r}, which weights its experts' inputs", "leave out --quantization")
+
+
+class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
+    def __init__(self, layer: Any, recipe: Recipe, engine: Engine, is_gpt_oss: bool) -> None:
+        super().__init__(layer.moe_config)
+        _check_features(layer, engine)
+        self._glu, self._interleaved = gate_of(layer)
+        self._name, self._recipe, self._engine = layer.layer_name, recipe, engine
+        self._activations, self._is_gpt_oss = engine.activations(recipe), is_gpt_oss
+        self._parameters = parameters.Parameters(self._name)
+        engine.enrol(self._name, recipe, has_experts=True)
+
+    def maybe_roundup_sizes(
+        self,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        act_dtype: torch.dtype,
+        moe_parallel_config: Any,
+    ) -> tuple[int, int]:
+        whole, room = self.moe.intermediate_size, intermediate_size_per_partition
+        ranks, rank = moe_parallel_config.tp_size, moe_parallel_config.tp_rank
+        if self._is_gpt_oss:
+            self._share = gpt_oss.share(whole, ranks, rank)
+            return hidden_size, max(len(self._share), BLOCK)
+        if room % BLOCK:
+            raise refusal(
+                f"{self._name!r} with {room} of each expert's {whole} inner features on a rank",
+                f"that must be a multiple of {BLOCK}, so pass --enable-expert-parallel or another "
+                "--tensor-parallel-size",
+            )
+        self._share = range(rank * room, (rank + 1) * room)
+        return hidden_size, room
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        inner, loader = intermediate_size_per_partition, extra_weight_attrs["weight_loader"]
+        self._dtype = params_dtype
+        sides = parameters.side_tensors(self._name, self._recipe)
+        byte_loader = parameters.byte_loader(self._name, loader)
+        for stem, n, k in (_GATE_UP, 2 * inner, hidden_size), (_DOWN, hidden_size, inner):
+            tails = {self._recipe.codes: (k // 2,), state.SCALES: (k // BLOCK,), "bias": ()}
+            for kind in self._kinds():
+                is_bias = kind == "bias"
+                shape, dtype = (num_experts, n, *tails[kind]), params_dtype if is_bias else None
+                data = parameters.unfilled(self._engine, shape, dtype or torch.uint8)
+                parameter = torch.nn.Parameter(data, requires_grad=False)
+                # "group" tells vLLM's loader to cut scales as it does their weights.
+                attributes = {"weight_loader": loader if is_bias else byte_loader}
+                set_weight_attrs(parameter, attributes | {"quant_method": "group"})
+                self._parameters.add(layer, f"{stem}_{kind}", parameter)
+            for kind, check in sides.items():
+                self._parameters.add_inlet(layer, f"{stem}_{kind}", check)
+        if self._is_gpt_oss:
+            for name, take in gpt_oss.inlets(layer, self._kinds(), sides, self._share):
+                self._parameters.add_inlet(layer, name, take)
+
+    def _kinds(self) -> list[str]:
+        return [self._recipe.codes, state.SCALES, *(["bias"] if self.moe.has_bias else [])]
+
+    def _loaded(self, layer: torch.nn.Module, stem: str) -> tuple[MXFP4Tensor, Tensor | None]:
+        tensors = {kind: layer.get_parameter(f"{stem}_{kind}").data for kind in self._kinds()}
+        for kind, tensor in tensors.items():
+            if self._share:
+                parameters.check_filled(self._name, f"{stem}_{kind}", tensor)
+            else:  # there are more ranks than blocks, and this one adds nothing
+                tensor.zero_()
+        codes, scales = tensors[self._recipe.codes], tensors[state.SCALES]
+        return MXFP4Tensor(codes, scales, rotation=self._recipe.rotation), tensors.get("bias")
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        self._parameters.check_first_load()
+        gate_up, gate_up_bias = self._loaded(layer, _GATE_UP)
+        down, down_bias = self._loaded(layer, _DOWN)
+        self._engine.report(down.device)
+        self._experts = pack_experts(
+            gate_up, down, gate_up_bias, down_bias, self._interleaved, self._glu
+        )
+        self._parameters.remove(layer)
+
+        self._local_ids: Tensor | None = layer.expert_map_manager.expert_map
+        if self._local_ids is not None:
+            # Padding rows pick expert -1, which as an index is this extra entry.
+            padded = torch.nn.functional.pad(self._local_ids, (0, 1), value=-1)
+            self._local_ids = padded.to(down.device)
+        form = down.shape, self._glu, self._interleaved, self.moe.has_bias
+        ranks = self.moe.dp_size * self.moe.pcp_size
+        self._engine.warm_up(self._experts, form, self._recipe, self._dtype, ranks=ranks)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def maybe_make_prepare_finalize(self, routing_tables: Any = None) -> None:
+        """Has vLLM 0.26 gather and scatter tokens itself, as later releases do unasked."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        ids = topk_ids if self._local_ids is None else self._local_ids[topk_ids]
+        rule = self._recipe.scheme.rule
+        return moe(x, self._experts, ids, topk_weights, activations=self._activations, rule=rule)

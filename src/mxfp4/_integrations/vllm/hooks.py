@@ -1,0 +1,59 @@
+"""Refuses a vLLM whose hooks are not the ones that the plug-in was written for."""
+
+import inspect
+import pkgutil
+
+import vllm
+
+CHECKED = "0.26", "0.36"
+
+_LAYERS = "vllm.model_executor.layers"
+_CONFIG = f"{_LAYERS}.quantization.base_config:QuantizationConfig"
+_LINEAR = f"{_LAYERS}.linear:LinearMethodBase"
+_EXPERTS = f"{_LAYERS}.fused_moe:FusedMoEMethodBase"
+# What we override, with its arguments. A new one could carry something that changes the result.
+_OVERRIDDEN = {
+    f"{_CONFIG}.get_quant_method": "self layer prefix",
+    f"{_CONFIG}.apply_vllm_mapper": "self hf_to_vllm_mapper",
+    f"{_CONFIG}.maybe_update_config": "self model_name hf_config revision",
+    f"{_CONFIG}.get_cache_scale_mapper": "",
+    f"{_LINEAR}.create_weights": "self layer input_size_per_partition output_partition_sizes "
+    "input_size output_size params_dtype extra_weight_attrs",
+    f"{_LINEAR}.process_weights_after_loading": "self layer",
+    f"{_LINEAR}.apply": "self layer x bias",
+    f"{_EXPERTS}.maybe_roundup_sizes": "self hidden_size intermediate_size_per_partition "
+    "act_dtype moe_parallel_config",
+    f"{_EXPERTS}.create_weights": "self layer num_experts hidden_size "
+    "intermediate_size_per_partition params_dtype extra_weight_attrs",
+    f"{_EXPERTS}.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
+}
+_USED = (
+    f"{_LAYERS}.fused_moe:RoutedExperts",
+    f"{_LAYERS}.fused_moe:UnquantizedFusedMoEMethod",
+    f"{_LAYERS}.linear:register_weight_loader_v2_supported_method",
+    f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors:CompressedTensorsConfig",
+    f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4Config",
+    f"{_LAYERS}.quantization.quark.quark:QuarkConfig",
+    "vllm.model_executor.models.utils:WeightsMapper",
+    "vllm.model_executor.parameter:ModelWeightParameter",
+)
+
+
+def _difference(name: str) -> str | None:
+    try:
+        hook = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        return f"{name} is missing ({error})"
+    if name in _OVERRIDDEN:
+        found, expected = list(inspect.signature(hook).parameters), _OVERRIDDEN[name].split()
+        if found != expected:
+            return f"{name} takes ({', '.join(found)}), not ({', '.join(expected)})"
+    return None
+
+
+def check() -> None:
+    for difference in filter(None, map(_difference, (*_USED, *_OVERRIDDEN))):
+        raise RuntimeError(
+            f"mxfp4 cannot plug into vLLM {vllm.__version__}: {difference}; "
+            f"install vLLM {' or '.join(CHECKED)}, or upgrade mxfp4"
+        )

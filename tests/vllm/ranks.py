@@ -1,0 +1,64 @@
+"""Has vLLM build and load a model, as one rank of any number, in this process.
+
+Its process groups have one member, and are told that they have more. So vLLM's own code cuts the
+shards, and the tests add up what the ranks give.
+"""
+
+import functools
+import pickle
+import tempfile
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+from vllm import distributed
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MAX_TOKENS = 64
+
+
+def engine_config(folder, **options):
+    defaults = {
+        "quantization": "mxfp4_kernels", "dtype": "bfloat16", "skip_tokenizer_init": True,
+        "enforce_eager": True, "max_model_len": MAX_TOKENS, "max_num_batched_tokens": MAX_TOKENS,
+        "max_num_seqs": 4,
+    }  # fmt: skip
+    # vLLM would inspect each model class in a new process, which takes as long as all these tests.
+    with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()):
+        config = EngineArgs(str(folder), **defaults | options).create_engine_config()
+    config.quant_config = pickle.loads(pickle.dumps(config.quant_config))  # as a worker gets it
+    return config
+
+
+@functools.cache
+def _start_groups():
+    with tempfile.TemporaryDirectory() as scratch, set_current_vllm_config(VllmConfig()):
+        distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
+        distributed.initialize_model_parallel(backend="gloo")
+
+
+@contextmanager
+def _as_rank(rank, ranks):
+    with ExitStack() as stack:
+        for group in distributed.get_tp_group(), distributed.get_ep_group():
+            stack.enter_context(mock.patch.multiple(group, rank_in_group=rank, world_size=ranks))
+        stack.enter_context(mock.patch("gc.collect"))  # it would take most of the time
+        if DEVICE == "cpu":
+            stack.enter_context(mock.patch("torch.accelerator.empty_cache"))
+        yield
+
+
+def load(folder, ranks=1, adjust=lambda config: None, **options):
+    """Each rank's model. `adjust` can set what vLLM would not allow on this device."""
+    models = []
+    for rank in range(ranks):
+        config = engine_config(folder, **options)
+        config.parallel_config.tensor_parallel_size = ranks
+        adjust(config)
+        _start_groups()
+        with set_current_vllm_config(config), _as_rank(rank, ranks):
+            models.append(get_model(vllm_config=config))
+    return models
