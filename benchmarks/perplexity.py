@@ -1,4 +1,4 @@
-"""Reports a model's perplexity on a text file in bf16 and in each MXFP4 mode.
+"""Reports a model's perplexity on a text file in bf16 and in each MXFP4 mode, rounded to nearest.
 
 Beside each figure stands that of fake quantisation, written here in plain torch with no code from
 the library. The exit status is 1 if the two are more than 3% apart.
@@ -15,6 +15,8 @@ import transformers
 from torch import Tensor, nn
 
 import mxfp4
+from mxfp4._integrations.transformers.evaluation import Scores, next_token_logits, score
+from mxfp4._integrations.transformers.texts import Text
 
 MODES: dict[str, dict[str, Any]] = {
     "W4A16": {"activations": "unquantized", "rotation": None},
@@ -64,24 +66,19 @@ class FakeLinear(nn.Module):
         return nn.functional.linear(self.round_input(self.rotate(x)), self.weight, self.bias)
 
 
-def perplexity(model: Any, windows: Tensor) -> float:
-    losses = [model(ids, labels=ids, use_cache=False).loss.item() for ids in windows.split(1)]
-    return math.exp(sum(losses) / len(losses))
-
-
-def real_and_fake(original: Any, options: dict[str, Any], windows: Tensor) -> tuple[float, float]:
+def real_and_fake(original: Any, options: dict[str, Any], windows: Tensor) -> tuple[Scores, float]:
     model = copy.deepcopy(original)
     layers = mxfp4.nn.quantize_model(model, **options).quantized
-    real = perplexity(model, windows)
+    real = score(model, windows, (next_token_logits(original, window) for window in windows))
     for name in layers:
         model.set_submodule(name, FakeLinear(original.get_submodule(name), **options))
-    return real, perplexity(model, windows)
+    return real, score(model, windows).perplexity
 
 
 @torch.no_grad()
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a text file in UTF-8")
+    parser.add_argument("text", type=Path, help="plain text, or JSON Lines of texts or chats")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=32, help="how many to score, at most")
     parser.add_argument("--length", type=int, default=512, help="tokens in a window")
@@ -89,27 +86,24 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     if options.windows < 1 or options.length < 2:
         parser.error("it takes at least one window of two tokens")
-    try:
-        text = options.text.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        parser.error(f"cannot read {options.text}: {error}")
-
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, device=options.device)
-    if len(tokens) < options.length:
-        parser.error(f"{options.text} has {len(tokens)} tokens, fewer than --length")
-    windows = tokens.unfold(0, options.length, options.length)[: options.windows]
+    try:
+        windows = Text(options.text).windows(tokenizer, options.windows, options.length)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
     model.to(options.device)
 
-    print(f"{options.model}, {len(windows)} x {options.length} tokens of {options.text.name}\n")
-    print("| Mode | Perplexity | Fake quantisation | Gap |\n|---|---|---|---|")
-    print(f"| bf16 | {perplexity(model, windows):.2f} | | |", flush=True)
+    print(f"{options.model}, {len(windows)} x {windows.shape[1]} tokens of {options.text.name}\n")
+    print("| Mode | KL | Perplexity | Fake quantisation | Gap |\n|---|---|---|---|---|")
+    print(f"| bf16 | | {score(model, windows).perplexity:.2f} | | |", flush=True)
     apart = []
     for mode, settings in MODES.items():
         real, fake = real_and_fake(model, settings, windows)
-        print(f"| {mode} | {real:.2f} | {fake:.2f} | {real / fake - 1:+.1%} |", flush=True)
-        if not abs(real / fake - 1) <= LARGEST_GAP:
+        gap = real.perplexity / fake - 1
+        figures = f"{real.kl:.3f} | {real.perplexity:.2f} | {fake:.2f} | {gap:+.1%}"
+        print(f"| {mode} | {figures} |", flush=True)
+        if not abs(gap) <= LARGEST_GAP:
             apart.append(mode)
     if apart:
         raise SystemExit(f"more than {LARGEST_GAP:.0%} from fake quantisation: {'; '.join(apart)}")

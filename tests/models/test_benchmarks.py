@@ -54,3 +54,13 @@ def test_perplexity_fails_if_the_layers_are_wrong(perplexity, capsys):
     ):
         perplexity["main"]([str(ROOT / "LICENSE"), "--windows", "1", "--length", "16"])
     assert capsys.readouterr().out.count("%") == 4
+
+
+def test_calibration_is_timed_only_if_it_gains(monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    main, arguments = script("calibration")["main"], ["--shape", "tiny", "--windows", "2"]
+    main(arguments)
+    assert "1,024 tokens: " in capsys.readouterr().out
+    monkeypatch.setattr("mxfp4._calibration.fitting.round_weights", lambda w, *_: [-t for t in w])
+    with pytest.raises(SystemExit, match="did not beat"):
+        main(arguments)

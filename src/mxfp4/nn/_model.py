@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 
+from mxfp4._calibration.grid import Mode
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._integrations.quantized_models import finish
@@ -22,6 +24,7 @@ def quantize_model(
     rule: Rule = "even",
     rotation: Rotation | None = None,
     skip: str | Iterable[str] = DEFAULT_SKIP,
+    calibration: Iterable[Any] | None = None,
 ) -> Report:
     """Replaces the model's linear layers and experts, and reports those that it leaves alone.
 
@@ -35,6 +38,9 @@ def quantize_model(
         rotation: "hadamard32" rotates weights and activations before they are quantised.
         skip: shell patterns for the modules to leave, such as "down_proj" or "layers.[01]".
             By default, heads, routers and vision and audio towers are left.
+        calibration: batches of the model's inputs, each a tensor, a tuple or a mapping. Weights
+            are then fitted to them instead of rounded to nearest, and norms may be rescaled. If
+            that fails, the model is left as it was.
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
         raise TypeError(
@@ -44,10 +50,18 @@ def quantize_model(
     check_options(activations, rule, rotation)
     patterns = as_patterns(skip)
     report, mode = select(model, patterns), plain(activations)
-    accept_released_states(model, report, patterns, mode, rule, rotation)
-    for name in report.quantized:
-        floats = float_weights(model.get_submodule(name))
-        replace_layer(model, name, [quantize_weight(w, rule, rotation) for w in floats], mode, rule)
+    if calibration is not None and report.quantized:
+        from mxfp4._calibration.model import calibrate  # it brings in rich
+
+        outcome = calibrate(model, report.quantized, calibration, Mode(mode, rule, rotation))
+        outcome.install(model)
+        report = outcome.report(report)
+    else:
+        accept_released_states(model, report, patterns, mode, rule, rotation)
+        for name in report.quantized:
+            floats = float_weights(model.get_submodule(name))
+            weights = [quantize_weight(each, rule, rotation) for each in floats]
+            replace_layer(model, name, weights, mode, rule)
     finish(model)
     if "*" not in patterns:  # which only brings a config up to date
         warn_if_small(report)

@@ -4,16 +4,23 @@ import argparse
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
+from mxfp4._calibration.model import FEWEST_TOKENS
 from mxfp4._checkpoints.files import Stored
 from mxfp4._core.format import ACTIVATIONS, RULE_CARRIES
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._core.text import one_line, printable
 from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
-from mxfp4._layers.selection import DEFAULT_SKIP, as_patterns, warn_if_small
+from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, warn_if_small
+from mxfp4._tools.cli.arguments import UsageError
+
+if TYPE_CHECKING:
+    from mxfp4._integrations.transformers.conversion import Options
+    from mxfp4._integrations.transformers.source import Source
 
 # A log cannot redraw a bar, so it gets this many lines at most.
 _LOG_STEPS = 10
@@ -45,18 +52,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="modules to leave as they are, in place of the default: heads, routers and towers",
     )
+    parser.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="TEXT_FILE",
+        help="fit the weights to this plain text, or JSON Lines of texts or chats",
+    )
+    parser.add_argument(
+        "--calibration-tokens",
+        type=int,
+        metavar="COUNT",
+        help="how much of it to use, at most (default: 16384 to 131072, by the model's width)",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is in DST")
 
 
-def run(options: argparse.Namespace) -> None:
-    from mxfp4._integrations.transformers.conversion import Options, convert
-    from mxfp4._integrations.transformers.hub import locate
-    from mxfp4._integrations.transformers.source import Source
+def _round_to_nearest(
+    source: "Source", destination: Path, settings: "Options"
+) -> tuple[Report, list[str]]:
+    from mxfp4._integrations.transformers.conversion import convert
 
-    skip = as_patterns(DEFAULT_SKIP if options.skip is None else options.skip)
-    mode = plain(options.activations)
-    settings = Options(mode, options.rule, options.rotation, skip, options.overwrite)
-    source = Source(locate(options.source))
     total, done = sum(entry.nbytes for entry in source.entries.values()), 0
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), DownloadColumn()
@@ -73,7 +88,28 @@ def run(options: argparse.Namespace) -> None:
             if new_step and not console.is_terminal:
                 print(f"[{done / total:4.0%}] {printable(entry.file.name)}", file=sys.stderr)
 
-        report, left = convert(source, options.destination, settings, advance)
+        return convert(source, destination, settings, advance)
+
+
+def run(options: argparse.Namespace) -> None:
+    from mxfp4._integrations.transformers.calibrated_conversion import convert_calibrated
+    from mxfp4._integrations.transformers.conversion import Options
+    from mxfp4._integrations.transformers.hub import locate
+    from mxfp4._integrations.transformers.source import Source
+    from mxfp4._integrations.transformers.texts import Text
+
+    tokens = options.calibration_tokens
+    if tokens is not None and (options.calibration is None or tokens < FEWEST_TOKENS):
+        raise UsageError(f"--calibration-tokens needs --calibration, and at least {FEWEST_TOKENS}")
+    text = None if options.calibration is None else Text(options.calibration)
+    skip = as_patterns(DEFAULT_SKIP if options.skip is None else options.skip)
+    mode = plain(options.activations)
+    settings = Options(mode, options.rule, options.rotation, skip, options.overwrite)
+    source = Source(locate(options.source))
+    if text is None:
+        report, left = _round_to_nearest(source, options.destination, settings)
+    else:
+        report, left = convert_calibrated(source, options.destination, settings, text, tokens)
     warn_if_small(report)
     print(replace(report, _advice=advise(options.activations, "--activations {}")))
     if left:

@@ -1,0 +1,85 @@
+"""Gathers a layer's statistics, and refits its weight to them."""
+
+import torch
+from torch import Tensor
+
+from mxfp4._calibration.rounding import Factor
+
+# A text's first token can be a thousand times larger than the rest, and would swamp them.
+_LARGEST_NORM = 4.0  # in medians
+# Damping is a share of the mean second moment. It grows as the tokens for each column dwindle.
+_DAMPING, _SCARCITY_DAMPING = 0.2, 0.5
+_PANELS, _NARROWEST_PANEL = 8, 192
+
+
+def temper(rows: Tensor) -> Tensor:
+    """A factor [tokens, 1] that holds each row's norm to a few times the median."""
+    norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    limit: Tensor = _LARGEST_NORM * norms.where(norms > 0, torch.nan).nanmedian()
+    return (limit / norms).where(norms > limit, 1)
+
+
+class Moments:
+    """Sums over a layer's inputs X, and over what it should have been given or should give.
+
+    The two halves of the tokens are kept apart, so that each can vouch for the other's fit.
+    """
+
+    def __init__(self, weight: Tensor, fits_outputs: bool) -> None:
+        k = weight.shape[1]
+        self.weight, self.fits_outputs, self.tokens = weight, fits_outputs, 0
+        self._squares = weight.new_zeros(2, k, k)
+        self._crosses: Tensor | None = None
+        width = max(_NARROWEST_PANEL, -(-k // _PANELS))
+        self._panels = [slice(start, start + width) for start in range(0, k, width)]
+
+    def add(self, half: int, x: Tensor, wanted: Tensor | None, shares: Tensor | float = 1) -> None:
+        """`wanted` is the float model's input, or with `fits_outputs` its output less any bias."""
+        if not len(x):
+            return
+        self.tokens += len(x)
+        factors = temper(x) * shares
+        rows = x * factors
+        for panel in self._panels:  # only the upper triangle
+            onwards = slice(panel.start, None)
+            self._squares[half, panel, onwards].addmm_(rows[:, panel].T, rows[:, onwards])
+        if self.fits_outputs:
+            wanted = x @ self.weight.T if wanted is None else wanted
+        elif wanted is None:
+            return
+        else:
+            wanted = wanted - x
+        if self._crosses is None:
+            self._crosses = x.new_zeros(2, x.shape[1], wanted.shape[1])
+        self._crosses[half].addmm_(rows.T, wanted * factors)
+
+    def finish(self) -> tuple[Tensor, Tensor | None]:
+        """XᵀX, and for each half Xᵀ times the error in the weight's output. It can be done once."""
+        squares, pulls = self._squares, self._crosses
+        del self._squares, self._crosses
+        for panel in self._panels:
+            squares[:, panel.stop :, panel] = squares[:, panel, panel.stop :].mT
+        if pulls is not None:
+            pulls = pulls - squares @ self.weight.T if self.fits_outputs else pulls @ self.weight.T
+        return squares[0] + squares[1], pulls
+
+
+def damped(squares: Tensor, tokens: int) -> Tensor:
+    result = squares.clone()
+    share = _DAMPING + _SCARCITY_DAMPING * len(squares) / tokens
+    result.diagonal().add_(share * squares.diagonal().mean())
+    return result
+
+
+def correction(factor: Factor, pulls: Tensor) -> Tensor:
+    """What ridge regression adds to the weight [N, K], as far as the two halves agree on it."""
+    # In this basis the inputs are uncorrelated, so each direction can be judged alone.
+    first, second = (
+        torch.linalg.solve_triangular(factor.upper, pull.index_select(0, factor.order), upper=True)
+        for pull in pulls
+    )
+    both = first + second
+    trust = 4 * (first * second).sum(1, keepdim=True) / both.square().sum(1, keepdim=True)
+    both *= trust.nan_to_num(0).clamp(0, 1)
+    change: Tensor = torch.linalg.solve_triangular(factor.upper.T, both, upper=False)
+    return change.contiguous().index_select(0, factor.order.argsort()).T

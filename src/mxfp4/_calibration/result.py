@@ -1,0 +1,76 @@
+"""What calibration has chosen, how it is put into a model, and how it is reported."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
+from mxfp4._calibration.grid import Mode
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._layers.replacement import float_weights, quantize_weight, replace_layer
+from mxfp4._layers.selection import Report
+
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class CalibratedReport(Report):
+    """Adds each layer's relative error, and the layers that each shortcut was taken for."""
+
+    errors: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    tokens: int = 0
+
+    def __str__(self) -> str:
+        lines = [f"Calibrated on {self.tokens:,} tokens. Rounding error in each layer's output:"]
+        rows: dict[str, list[str]] = {}
+        for name, error in self.errors.items():
+            parent, _, own = name.rpartition(".")
+            rows.setdefault(parent, []).append(f"{own} {error:.1%}")
+        lines += (f"  {parent or 'model'}: {', '.join(row)}" for parent, row in rows.items())
+        for note, names in self.notes.items():
+            more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+            lines.append(f"{note.capitalize()}: {', '.join(names[:_NAMES_SHOWN])}{more}.")
+        return "\n".join([*lines, super().__str__()])
+
+
+@dataclass
+class Outcome:
+    """By name in the model, which has not been changed yet."""
+
+    mode: Mode
+    weights: dict[str, tuple[MXFP4Tensor, ...]] = field(default_factory=dict)  # experts have two
+    parameters: dict[str, Tensor] = field(default_factory=dict)  # smoothed norms and biases
+    errors: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    tokens: int = 0
+
+    def note(self, text: str | None, subject: str) -> None:
+        if text and subject not in self.notes.setdefault(text, []):
+            self.notes[text].append(subject)
+
+    def round_to_nearest(self, model: Module, layer: str) -> None:
+        mode = self.mode
+        floats = float_weights(model.get_submodule(layer))
+        self.weights[layer] = tuple(quantize_weight(w, mode.rule, mode.rotation) for w in floats)
+
+    def report(self, selection: Report) -> CalibratedReport:
+        ours: dict[str, Any] = {"errors": self.errors, "notes": self.notes, "tokens": self.tokens}
+        return CalibratedReport(**vars(selection) | ours)
+
+    def install(self, model: Module) -> None:
+        """Changes the model. If that fails, it is put back as it was."""
+        mode, layers = self.mode, {name: model.get_submodule(name) for name in self.weights}
+        parameters = {name: model.get_parameter(name).data for name in self.parameters}
+        try:
+            for name, values in self.parameters.items():  # first, since layers copy their biases
+                model.get_parameter(name).data = values
+            for name in layers:
+                replace_layer(model, name, self.weights.pop(name), mode.activations, mode.rule)
+        except BaseException:
+            for name, layer in layers.items():
+                model.set_submodule(name, layer)
+            for name, values in parameters.items():
+                model.get_parameter(name).data = values
+            raise
