@@ -70,7 +70,8 @@ def exact_model(kind, **sizes):
 
 def assert_answers_as(model, floats):
     expected = logits(floats)
-    tolerance = 1e-4 * expected.abs().max().item()
+    # On a GPU, each product may itself be 1e-4 off.
+    tolerance = (1e-4 if model.device.type == "cpu" else 1e-3) * expected.abs().max().item()
     torch.testing.assert_close(logits(model).cpu(), expected, rtol=0, atol=tolerance)
 
 

@@ -20,6 +20,7 @@ from tests.models.checkpoints import (
 )
 from tests.models.hugging_face import (
     Auto,
+    assert_near,
     assert_same_model,
     logits,
     quantized,
@@ -145,6 +146,17 @@ def test_mixed_settings_of_renamed_layers_round_trip(llava, tmp_path):
     mxfp4.nn.quantize_model(model, activations="unquantized")
     model.save_pretrained(tmp_path / "saved")
     assert_same_model(mxfp4.from_pretrained(tmp_path / "saved"), model)
+
+
+def test_transformers_reads_a_converted_model_whose_vision_tower_was_left(llava):
+    folder, kind = convert(llava, "--activations", "unquantized"), "LlavaForConditionalGeneration"
+    ours = mxfp4.from_pretrained(folder, dtype=torch.bfloat16)
+    assert all("language_model" in name for name in settings(ours))
+    theirs, info = getattr(transformers, kind).from_pretrained(
+        folder, dtype=torch.bfloat16, output_loading_info=True
+    )
+    assert not info["missing_keys"]
+    assert_near(logits(theirs.bfloat16()), logits(ours))  # 5.16 does not cast renamed tensors
 
 
 def test_an_infinity_as_transformers_writes_it(tmp_path):

@@ -212,6 +212,13 @@ def test_experts_that_do_not_add_up_are_refused(qwen, gone, added, words):
         mxfp4.from_pretrained(qwen)
 
 
+def test_an_unknown_tensor_of_an_expert_is_refused(tmp_path):
+    with edited_tensors(folder := convert(exact_model("mixtral"), tmp_path)) as tensors:
+        tensors["model.layers.0.block_sparse_moe.experts.1.w2.smoothing"] = torch.ones(96)
+    with pytest.raises(ValueError, match=r"unknown tensor .*w2\.smoothing"):
+        mxfp4.from_pretrained(folder)
+
+
 def test_experts_in_two_modes_need_an_override(qwen):
     with edited_quantization(qwen) as config:
         groups = config["config_groups"]

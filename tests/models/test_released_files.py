@@ -1,5 +1,6 @@
 """Files that release 0.1.0 wrote open, and give the answers that it gave."""
 
+import contextlib
 import copy
 import subprocess
 import sys
@@ -101,6 +102,11 @@ def test_a_state_dict_decides_the_form_of_layers_that_are_now_chosen_otherwise(t
     model = copy.deepcopy(model)
     todays, todays_answer = copy.deepcopy(model.state_dict()), model(TOKENS)[0]
     assert todays.keys() != released.keys()
+    with contextlib.suppress(RuntimeError):  # a part of a layer is not enough to change its form
+        model.load_state_dict(
+            {k: v for k, v in released.items() if k.endswith("c_fc.weight")}, False
+        )
+    assert model.state_dict().keys() == todays.keys()
     for state, expected in (released, answer), (todays, todays_answer):
         model.load_state_dict(state)
         assert model.state_dict().keys() == state.keys()

@@ -15,7 +15,7 @@ from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._integrations.quantized_models import record
 from mxfp4._layers import state
-from mxfp4._layers.replacement import Layer, replace_layer, weight_names, zero_weights
+from mxfp4._layers.replacement import Layer, replace_layer, zero_weights
 from mxfp4._layers.selection import Report, why_excluded
 
 
@@ -29,6 +29,16 @@ def _copy_on(module: torch.nn.Module, device: torch.device | str, dtype: Any = N
         for name, old in module._parameters.items()
     }
     return twin
+
+
+def _can_fill(module: torch.nn.Module, tensors: Any, prefix: str) -> bool:
+    pairs = ((tensors.get(name), own) for name, own in module.named_parameters(prefix))
+    return all(
+        isinstance(stored, torch.Tensor)
+        and stored.is_floating_point()
+        and stored.shape == own.shape
+        for stored, own in pairs
+    )
 
 
 @dataclass
@@ -45,8 +55,7 @@ class _FollowTensors:
         for name in self.floats.keys() & modules.keys():
             module, empty = modules[name], self.floats[name]
             if isinstance(module, Layer):
-                stored = tensors.get(f"{prefix}{name}.{weight_names(empty)[0]}")
-                if stored is None or not stored.is_floating_point():
+                if not _can_fill(empty, tensors, f"{prefix}{name}"):
                     continue
                 device = next(module.buffers()).device
                 weight = getattr(module, "down", module).weight

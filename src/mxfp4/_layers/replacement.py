@@ -120,6 +120,14 @@ def layer_for(
     return Experts._replacing(module, weights[0], weights[1], interleaved, glu, activations, rule)
 
 
+def install(model: torch.nn.Module, name: str, layer: Layer) -> None:
+    if hook := getattr(model.get_submodule(name), "_hf_hook", None):  # it brings inputs to the GPU
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(layer, hook)
+    model.set_submodule(name, layer)
+
+
 def replace_layer(
     model: torch.nn.Module,
     name: str,
@@ -128,10 +136,4 @@ def replace_layer(
     rule: Rule,
 ) -> None:
     """Replaces a selected module. `weights` stand for its `float_weights`."""
-    module = model.get_submodule(name)
-    layer = layer_for(module, weights, activations, rule)
-    if hook := getattr(module, "_hf_hook", None):  # it brings inputs to the layer's GPU
-        from accelerate.hooks import add_hook_to_module
-
-        add_hook_to_module(layer, hook)
-    model.set_submodule(name, layer)
+    install(model, name, layer_for(model.get_submodule(name), weights, activations, rule))

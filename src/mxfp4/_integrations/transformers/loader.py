@@ -20,7 +20,7 @@ from mxfp4._integrations.transformers.plan import make_plan
 from mxfp4._integrations.transformers.quantizer import ELEMENT_BYTES, refuse_offloading
 from mxfp4._integrations.transformers.saving import Saver
 from mxfp4._integrations.transformers.source import Source
-from mxfp4._layers.replacement import replace_layer
+from mxfp4._layers.replacement import install, layer_for
 
 _METHOD = "mxfp4-checkpoint"
 
@@ -131,15 +131,14 @@ class _Loader(Saver):
             devices = dict.fromkeys(devices, torch.device(self.quantization_config.device))
         for name in self._plan.floats:
             self._vacancies[name].fill(self._read_floats(name).to(devices[name]))
-        # All are read first, since transformers may look at the model to split a fused weight.
-        weights = {
-            name: self._read_packed(name, layer.rotation).to(devices[name])
-            for layer in self._plan.layers.values()
-            for name in layer.parameters
-        }
-        for name, (parameters, scheme, _) in self._plan.layers.items():
-            own = [weights.pop(parameter) for parameter in parameters]
-            replace_layer(model, name, own, scheme.activations, scheme.rule)
+        layers = {}
+        for name, (parameters, scheme, rotation) in self._plan.layers.items():
+            weights = [self._read_packed(each, rotation).to(devices[each]) for each in parameters]
+            module = model.get_submodule(name)
+            layers[name] = layer_for(module, weights, scheme.activations, scheme.rule)
+        # Only now, since transformers may look at the float model to split a fused weight.
+        for name, layer in layers.items():
+            install(model, name, layer)
         for note in self._plan.notes:
             logging.getLogger("mxfp4").warning("%s %s", printable(self._source.folder), note)
         # From here on it is as if `quantize_model` had made it.

@@ -219,6 +219,8 @@ class _Planner:
             if is_dense(module) or is_experts(module)
             for each in self.source.names_of(name)
         }
+        for supply in self.supplies.values():  # each expert is a layer too
+            layers |= {layer_of(e.name) for e in supply.entries if isinstance(e, StoredWeight)}
         cache, unused = [], []
         for entry in self.supplies.strays:
             parts = entry.name.split(".")

@@ -43,16 +43,15 @@ class Options:
     overwrite: bool
 
 
-def _why_not_stored_apart(source: Source, layer: str, kept: set[str]) -> str | None:
+def _is_stored_apart(source: Source, layer: str, kept: set[str]) -> bool:
     """`kept` names the stored tensors that some parameter needs as floats."""
     module = source.skeleton.get_submodule(layer)
-    for name in weight_names(module):
-        supply = source.supplies.get(f"{layer}.{name}")
-        if supply is None or any(entry.name in kept for entry in supply.entries):
-            return "it is not stored as a weight of its own"
-        if not (_keeps_its_names(supply) or is_experts(module)):
-            return "it is not stored as a weight of its own"
-    return None
+    return all(
+        supply is not None
+        and kept.isdisjoint(entry.name for entry in supply.entries)
+        and (_keeps_its_names(supply) or is_experts(module))
+        for supply in (source.supplies.get(f"{layer}.{name}") for name in weight_names(module))
+    )
 
 
 def _keeps_its_names(supply: Supply) -> bool:
@@ -72,9 +71,9 @@ def choose(source: Source, skip: list[str]) -> Report:
         e.name for name, each in source.supplies.items() if name not in ours for e in each.entries
     }
     for layer in list(report.quantized):
-        if reason := _why_not_stored_apart(source, layer, kept):
+        if not _is_stored_apart(source, layer, kept):
             report.quantized.remove(layer)
-            report.skipped[layer] = reason
+            report.skipped[layer] = "it is not stored as a weight of its own"
     if not report.quantized:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in report.skipped.items())
         raise CheckpointError(source.folder, f"it has no layer that can be quantised. {reasons}")
@@ -121,7 +120,7 @@ class Rewriter:
 
     def _add_stack(self, layer: str, name: str, module: torch.nn.Module) -> None:
         *others, last = self.source.supplies[f"{layer}.{name}"].entries
-        self.jobs |= {entry.name: dict for entry in others}
+        self.jobs |= {entry.name: dict for entry in others}  # which write nothing
         self.jobs[last.name] = partial(self._stack, layer, name, module)
 
     def _quantize(self, values: Tensor, entry: Entry) -> MXFP4Tensor:

@@ -1,5 +1,6 @@
 """Makes `save_pretrained` write what compressed-tensors and vLLM read."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -27,12 +28,16 @@ def _layers(model: Any, kind: type) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
 
 
+def _reverse(step: Any) -> Any:
+    return copy.deepcopy(step).reverse_transform()  # which rewrites its own step's patterns
+
+
 class Layout:
     """How a quantised model is stored. `steps` are those of transformers' that a save undoes."""
 
     def __init__(self, model: Any, steps: Sequence[Any]) -> None:
         self._model = model
-        self._undo = [step.reverse_transform() for step in reversed(renamings_in(steps))]
+        self._undo = [_reverse(step) for step in reversed(renamings_in(steps))]
         self._converters = converters_in(get_model_conversion_mapping(model))
         self._linears, self.experts = _layers(model, Linear), _layers(model, Experts)
         # Neither transformers nor vLLM reads gpt-oss's experts as compressed-tensors has them.
@@ -114,7 +119,7 @@ def _steps_to_undo(model: Any) -> list[Any]:
 def _keep_layers_apart(model: Any, steps: list[Any]) -> None:
     """A layer that was split from a fused one may now differ from its fellows in form."""
     keys = [f"{name}.{key}" for name in _layers(model, Linear) for key in ("weight", state.CODES)]
-    undo = {step: step.reverse_transform() for step in converters_in(steps)}
+    undo = {step: _reverse(step) for step in converters_in(steps)}
     fusing = [s for s, back in undo.items() if any(back.rename_source_key(k)[1] for k in keys)]
     if fusing:
         model._weight_conversions = [step for step in steps if step not in fusing]
