@@ -1,8 +1,8 @@
 """Reports the peak memory of `mxfp4 convert` and `mxfp4.from_pretrained`, on Linux.
 
-The models are random Llamas with one layer in each shard, so more layers make a larger model from
-shards of the same size. Each figure is the peak resident memory of a fresh process, less its peak
-after it has handled a tiny model, which pays for imports and kernels.
+Unless one is named, the models are random Llamas with one layer in each shard, so more layers make
+a larger model from shards of the same size. Each figure is the peak resident memory of a fresh
+process, less its peak after it has handled a tiny model, which pays for imports and kernels.
 """
 
 import argparse
@@ -21,6 +21,7 @@ import transformers
 from safetensors.torch import save_file
 
 import mxfp4
+from mxfp4._integrations.transformers.hub import locate
 from mxfp4._tools.cli import main as command
 
 
@@ -88,15 +89,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, nargs="+", default=[2, 8, 32])
     parser.add_argument("--hidden", type=int, default=2048, help="a multiple of 32")
+    parser.add_argument("--model", help="a folder or a name on the Hub, in place of the Llamas")
     options = parser.parse_args()
 
     print("All in MB.\n\n| Model in bf16 | Largest shard | In MXFP4 | convert | from_pretrained |")
     print("|---|---|---|---|---|")
-    for layers in options.layers:
+    for layers in [0] if options.model else options.layers:
         with tempfile.TemporaryDirectory() as scratch:
             tiny, model = Path(scratch, "tiny"), Path(scratch, "model")
             write_model(tiny, 1, 32)
-            write_model(model, layers, options.hidden)
+            if options.model:
+                model.symlink_to(locate(options.model).resolve())
+            else:
+                write_model(model, layers, options.hidden)
             peaks = [growth_in_a_fresh_process(action, tiny, model) for action in (convert, load)]
             sizes = shard_sizes(model)
             row = sum(sizes), max(sizes), sum(shard_sizes(converted(model))), *peaks
