@@ -27,7 +27,17 @@ def check_checkpoint(names):
     assert names["is_same"]
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
+def check_lora(names):
+    assert names["losses"][-1] < 0.8 * names["losses"][0]
+    assert names["gradient_error"] < 1e-3
+    assert names["reloaded_loss"] == pytest.approx(names["final_loss"], rel=1e-5)
+
+
+NAMES = sorted(path.stem for path in EXAMPLES.glob("*.py"))
+SLOW = {"lora": pytest.mark.slow}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=SLOW.get(name, ())) for name in NAMES])
 def test_example(name, caplog):
     if name == "checkpoint":
         pytest.importorskip("transformers")
