@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
@@ -41,6 +42,12 @@ def check_rotation(rotation: object) -> None:
         raise ValueError(f"unknown rotation {rotation!r}; choose {HADAMARD!r} or None")
 
 
+@functools.lru_cache(maxsize=4096)
+def _token(signature: object) -> object:
+    """Stands for every equal signature, and is quicker to hash and compare on each call."""
+    return object()
+
+
 class _Storage:
     """Codes and scales, and the layout that they are in."""
 
@@ -62,7 +69,7 @@ class _Storage:
         self._codes, self._scales = codes, scales
         self._shape, self._layout, self._rotation = torch.Size(shape), layout, rotation
         # All that planning a call needs to know of this operand.
-        self._signature = (self._shape, layout, codes.device, rotation)
+        self._signature: object = (self._shape, layout, codes.device, rotation)
 
     def _intact(self) -> tuple[Tensor, Tensor]:
         """The codes and scales, unless an offloader has taken their memory."""
@@ -253,6 +260,8 @@ class PackedWeight(_Storage):
             )
         self._hold(dense(codes), dense(scales), shape, layout, rotation)
         self._dtype = torch.bfloat16
+        if not torch.compiler.is_compiling() and all(type(size) is int for size in shape):
+            self._signature = _token(self._signature)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -268,11 +277,11 @@ class PackedWeight(_Storage):
     def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
-    if not TYPE_CHECKING:
+    def _refuse(self) -> NoReturn:
+        raise AttributeError(_NOT_A_TENSOR)
 
-        def __getattr__(self, name: str) -> NoReturn:
-            advice = f". {_NOT_A_TENSOR}" if hasattr(Tensor, name) else ""
-            raise AttributeError(f"'PackedWeight' object has no attribute {name!r}{advice}")
+    # What model code most often asks of a weight. A __getattr__ would slow every other attribute.
+    T = mT = t = data = detach = view = reshape = transpose = contiguous = property(_refuse)
 
     def _rows(self, first: int, count: int) -> PackedWeight:
         """A view. Each end must be at a multiple of 32 rows, or at the weight's own."""
