@@ -45,7 +45,7 @@ _CONVERSIONS = {
     "gpt-oss": ("gpt_oss", *W4A16, *_EXPERTS_ONLY),
     "gpt-oss-rotated": ("gpt_oss", *W4A16, "--rotation"),
 }
-_AS_QUARK = {"qwen-quark": "qwen", "gpt-oss-quark": "gpt-oss"}
+_AS_QUARK = {"llama-quark": "llama-head", "qwen-quark": "qwen", "gpt-oss-quark": "gpt-oss"}
 _PRODUCERS = "quark", "compressed-tensors"
 KINDS = [*_PRODUCERS, *_CONVERSIONS, *_AS_QUARK]
 

@@ -18,8 +18,7 @@ def our_layers(model):
     for name, layer in model.named_modules():
         if type(getattr(layer, "quant_method", None)).__module__.startswith("mxfp4."):
             name = name.replace(".attn.", ".self_attn.").replace(".block_sparse_moe.", ".mlp.")
-            if isinstance(layer, RoutedExperts) or not name.endswith(".experts"):
-                found[name.removesuffix(".routed_experts")] = layer
+            found[name.removesuffix(".routed_experts")] = layer
     return found
 
 

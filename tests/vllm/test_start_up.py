@@ -9,8 +9,10 @@ from unittest import mock
 
 import pytest
 import torch
+import vllm
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import activation, quantization
+from vllm.model_executor.layers.fused_moe import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import (
@@ -104,6 +106,15 @@ def test_layers_in_another_format_are_left_to_vllm(checkpoint, tmp_path, monkeyp
     (model,) = load(folder, load_format="dummy")
     assert {name.split(".")[-1] for name in asked if "_proj" in name} == {"qkv_proj", "o_proj"}
     assert {name.split(".")[-1] for name in our_layers(model)} == {"gate_up_proj", "down_proj"}
+
+
+@pytest.mark.skipif(not vllm.__version__.startswith("0.26."), reason="only 0.26 has this step")
+def test_data_parallelism_does_not_replace_our_method(checkpoint, monkeypatch):
+    (model,) = load(checkpoint("qwen"))
+    (runner,) = (each for each in model.modules() if hasattr(each, "maybe_init_modular_kernel"))
+    monkeypatch.setattr(FusedMoEParallelConfig, "use_all2all_kernels", True)
+    runner.maybe_init_modular_kernel()
+    assert "model.layers.0.mlp.experts" in our_layers(model)
 
 
 def layer_with(name, limit=None, alpha=None, beta=None):

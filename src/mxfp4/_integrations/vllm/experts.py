@@ -12,6 +12,7 @@ from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._integrations.vllm import gpt_oss, parameters
 from mxfp4._integrations.vllm.engine import Engine, refusal
 from mxfp4._integrations.vllm.gates import gate_of
+from mxfp4._integrations.vllm.parameters import Loader
 from mxfp4._integrations.vllm.recipes import Recipe
 from mxfp4._layers import state
 from mxfp4._ops.moe import moe, pack_experts
@@ -81,20 +82,22 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
         self._dtype = params_dtype
         sides = parameters.side_tensors(self._name, self._recipe)
         byte_loader = parameters.byte_loader(self._name, loader)
+
+        def add(name: str, shape: tuple[int, ...], dtype: torch.dtype, load: Loader) -> None:
+            data = parameters.unfilled(self._engine, (num_experts, *shape), dtype)
+            parameter = torch.nn.Parameter(data, requires_grad=False)
+            # "group" tells vLLM's loader to cut scales as it does their weights.
+            set_weight_attrs(parameter, {"weight_loader": load, "quant_method": "group"})
+            self._parameters.add(layer, name, parameter)
+
         for stem, n, k in (_GATE_UP, 2 * inner, hidden_size), (_DOWN, hidden_size, inner):
-            tails = {self._recipe.codes: (k // 2,), state.SCALES: (k // BLOCK,), "bias": ()}
-            for kind in self._kinds():
-                is_bias = kind == "bias"
-                shape, dtype = (num_experts, n, *tails[kind]), params_dtype if is_bias else None
-                data = parameters.unfilled(self._engine, shape, dtype or torch.uint8)
-                parameter = torch.nn.Parameter(data, requires_grad=False)
-                # "group" tells vLLM's loader to cut scales as it does their weights.
-                attributes = {"weight_loader": loader if is_bias else byte_loader}
-                set_weight_attrs(parameter, attributes | {"quant_method": "group"})
-                self._parameters.add(layer, f"{stem}_{kind}", parameter)
+            for kind, per_byte in (self._recipe.codes, 2), (state.SCALES, BLOCK):
+                add(f"{stem}_{kind}", (n, k // per_byte), torch.uint8, byte_loader)
+            if self.moe.has_bias:
+                add(f"{stem}_bias", (n,), params_dtype, loader)
             for kind, check in sides.items():
                 self._parameters.add_inlet(layer, f"{stem}_{kind}", check)
-        if self._is_gpt_oss:
+        if self._is_gpt_oss and not self._recipe.is_stacked:
             for name, take in gpt_oss.inlets(layer, self._kinds(), sides, self._share):
                 self._parameters.add_inlet(layer, name, take)
 

@@ -6,7 +6,7 @@ would any other, and we put them in place.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,7 @@ from vllm.model_executor.models.utils import WeightsMapper
 from mxfp4._core.format import BLOCK
 from mxfp4._core.integers import ceil_div
 from mxfp4._integrations.vllm.engine import refusal
-from mxfp4._integrations.vllm.parameters import as_bytes
-
-Take = Callable[[Tensor], object]
+from mxfp4._integrations.vllm.parameters import Take, as_bytes
 
 MODEL_TYPE = "gpt_oss"
 _GATE_UP, _DOWN = "gate_up_proj", "down_proj"

@@ -16,6 +16,7 @@ from mxfp4._integrations.vllm.recipes import Recipe
 from mxfp4._layers.state import is_hadamard
 
 Loader = Callable[..., Any]
+Take = Callable[[Tensor], object]
 
 # As a scale, this is NaN. As codes, no row of a trained weight is made of it alone.
 _UNFILLED = 0xFF
@@ -57,7 +58,7 @@ def byte_loader(layer: str, loader: Loader) -> Loader:
     return load
 
 
-def side_tensors(layer: str, recipe: Recipe) -> dict[str, Callable[[Tensor], object]]:
+def side_tensors(layer: str, recipe: Recipe) -> dict[str, Take]:
     """What may be stored beside a weight but is not kept, with the check for each."""
 
     def check_matrix(matrix: Tensor) -> None:
@@ -69,7 +70,7 @@ def side_tensors(layer: str, recipe: Recipe) -> dict[str, Callable[[Tensor], obj
         if not is_hadamard(matrix):
             raise refusal(f"the rotation of {layer!r}", "it is not Hadamard's matrix")
 
-    checks: dict[str, Callable[[Tensor], object]] = {
+    checks: dict[str, Take] = {
         f"{transform}_input.weight": check_matrix for transform in recipe.transforms
     }
     if recipe.scheme.has_other_scales:  # our kernels find each token's scale themselves
@@ -93,9 +94,7 @@ class Parameters:
         setattr(layer.get_submodule(child), leaf, parameter)
         self._added.append(name)
 
-    def add_inlet(
-        self, layer: torch.nn.Module, name: str, take: Callable[[Tensor], object]
-    ) -> None:
+    def add_inlet(self, layer: torch.nn.Module, name: str, take: Take) -> None:
         """An empty parameter, which hands what is loaded under its name to `take`."""
 
         def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:

@@ -45,6 +45,7 @@ class Recipe(NamedTuple):
     codes: str  # the name of that tensor
     rotation: Rotation | None = None
     transforms: tuple[str, ...] = (HADAMARD,)  # the names under which a matrix may be stored
+    is_stacked: bool = False  # whether one stored tensor is known to hold all the experts
 
 
 class NotOurs(Enum):
@@ -231,7 +232,9 @@ class GptOssReader(Reader):
         published.check_model(FILE, self._config)
 
     def _recipe(self, site: Site) -> Recipe | NotOurs:
-        return Recipe(published.SCHEME, "weight") if site.has_experts else NotOurs.FLOATS
+        if not site.has_experts:
+            return NotOurs.FLOATS
+        return Recipe(published.SCHEME, "weight", is_stacked=True)
 
 
 def _no_mxfp4() -> CheckpointError:
