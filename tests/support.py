@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import pytest
 import torch
 
 import mxfp4
@@ -41,6 +42,10 @@ class Target:
 
     def linear(self, *args, **kwargs):
         return mxfp4.linear(*args, backend=self.backend, **kwargs)
+
+
+def thorough(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
 
 
 def values_of(q):

@@ -14,7 +14,7 @@ from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan
 from mxfp4._core.layouts import SHUFFLED
 from tests.hopper.sample_plans import SAMPLE_PLANS
-from tests.support import ALL_MODES, RANKED_SHAPES, TEST_SHAPES
+from tests.support import ALL_MODES, RANKED_SHAPES, TEST_SHAPES, thorough
 
 EXTREME_SHAPES = [
     (1, 1, 32),
@@ -76,7 +76,7 @@ def assert_covers_the_product(plan, gemm):
     assert (plan.program(gemm).scratch_bytes == 0) == plan.fused
 
 
-@pytest.mark.parametrize("sms", [132, 114, 16])
+@pytest.mark.parametrize("sms", [132, thorough(114), thorough(16)])
 def test_every_shape_gets_a_plan_that_can_run(sms):
     for shape in RANKED_SHAPES + TEST_SHAPES + EXTREME_SHAPES + random_shapes(300):
         for activations in ALL_MODES:

@@ -11,7 +11,7 @@ from tests.conformance import test_fp8 as fp8
 from tests.conformance import test_known_faults as known_faults
 from tests.conformance import test_linear as linear
 from tests.conformance import test_quantize as quantize
-from tests.support import CONTRACT, FLOATS
+from tests.support import CONTRACT, FLOATS, thorough
 from tests.triton import emulated
 from tests.triton.emulated import TARGET
 
@@ -71,7 +71,11 @@ def fp8_launched(request, install, monkeypatch):
 
 @pytest.mark.parametrize(
     ("fp8_launched", "dtype"),
-    [("mixed", torch.float32), ("fp8-only", torch.bfloat16), ("bf16", torch.float16)],
+    [
+        ("mixed", torch.float32),
+        thorough("fp8-only", torch.bfloat16),
+        thorough("bf16", torch.float16),
+    ],
     indirect=["fp8_launched"],
 )
 def test_fp8_rounding(fp8_launched, dtype):
@@ -82,7 +86,7 @@ def test_fp8_rounding(fp8_launched, dtype):
     assert {"quantize_fp8", "gemm"} <= fp8_launched
 
 
-@pytest.mark.parametrize("fp8_launched", ["mixed", "bf16"], indirect=True)
+@pytest.mark.parametrize("fp8_launched", ["mixed", thorough("bf16")], indirect=True)
 def test_fp8_products(fp8_launched):
     for case in "largest-x", "largest-w":
         fp8.test_fp8_contract(TARGET, case, 5)
