@@ -8,7 +8,7 @@ import torch
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import copy_of
+from tests.models.checkpoints import DOWN, copy_of, edited_tensors
 from tests.models.hugging_face import Auto, exact_model, quantized, transformers
 
 WORDS = [f"w{number}" for number in range(64)]
@@ -144,6 +144,9 @@ def test_what_cannot_be_scored_is_refused(case, tmp_path, capsys):
     assert "one predicts 64 different tokens, and the other 128" in refusal(
         original, "--against", other
     )
+    with edited_tensors(other) as tensors:
+        tensors[f"{DOWN}.weight"] = tensors[f"{DOWN}.weight"].to(torch.int64)
+    assert "is not stored as plain floats" in refusal(original, "--against", other)
     save_tokenizer(other, words=WORDS[::-1])
     assert "vocabulary is not that of" in refusal(original, "--against", other)
     model = exact_model("llama")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ from mxfp4._calibration.batches import Batch, read_batches
 from mxfp4._calibration.block import BlockCalibration
 from mxfp4._calibration.fitting import UNREACHED
 from mxfp4._calibration.grid import Mode
-from mxfp4._calibration.progress import Show, showing_progress
 from mxfp4._calibration.result import Outcome
 from mxfp4._calibration.shell import Block, Shell, dotted
 from mxfp4._calibration.survey import Sample, Survey, survey_gradients, survey_inputs
+from mxfp4._core.progress import Show, showing_progress
 
 FEWEST_TOKENS = 64
 # The survey takes one batch in this many, as far as that keeps its tokens within these bounds.
@@ -126,8 +127,9 @@ def calibrate(
                 "best with tens of thousands"
             )
         _check_weights(model, layers)
-        with showing_progress("Calibrating") as show:
-            work = _Calibration(Shell(model, layers, device), batches, mode, show)
+        shell = Shell(model, layers, device)
+        with closing(shell), showing_progress("Calibrating", log_lines=50) as show:
+            work = _Calibration(shell, batches, mode, show)
             for chain in work.chains:
                 work.calibrate_chain(chain)
     work.outcome.tokens = tokens

@@ -75,6 +75,10 @@ class Shell:
         self._outputs: dict[Block, Any] = {}
         self._followers: set[Block] = set()  # those that take the output of the block before
 
+    def close(self) -> None:
+        """Breaks the cycle of references, so that the device's memory is freed now."""
+        del self._model, self._behaviour
+
     def _stand_in(self, block: Block) -> Module:
         # Of the same class and with the same attributes, which the model's code may read.
         other = copy.copy(block.module)

@@ -28,7 +28,9 @@ class TextError(ValueError):
 
 
 def _is_turn(turn: object) -> bool:
-    return isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn)
+    if not isinstance(turn, dict) or "role" not in turn:
+        return False
+    return turn.get("content") is not None or "tool_calls" in turn
 
 
 def _document(record: object) -> Document | None:

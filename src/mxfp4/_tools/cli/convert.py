@@ -1,17 +1,14 @@
 """Quantise a Hugging Face model into a compressed-tensors checkpoint."""
 
 import argparse
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import DownloadColumn, Progress
-
 from mxfp4._calibration.model import FEWEST_TOKENS
 from mxfp4._checkpoints.files import Stored
 from mxfp4._core.format import ACTIVATIONS, RULE_CARRIES
+from mxfp4._core.progress import showing_progress
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._core.text import one_line, printable
 from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
@@ -21,9 +18,6 @@ from mxfp4._tools.cli.arguments import UsageError
 if TYPE_CHECKING:
     from mxfp4._integrations.transformers.conversion import Options
     from mxfp4._integrations.transformers.source import Source
-
-# A log cannot redraw a bar, so it gets this many lines at most.
-_LOG_STEPS = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,20 +67,12 @@ def _round_to_nearest(
     from mxfp4._integrations.transformers.conversion import convert
 
     total, done = sum(entry.nbytes for entry in source.entries.values()), 0
-    console = Console(stderr=True)
-    columns = *Progress.get_default_columns(), DownloadColumn()
-    with Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task("Converting", total=total)
+    with showing_progress("Converting") as show:
 
         def advance(entry: Stored) -> None:
             nonlocal done
-            before, done = done, done + entry.nbytes
-            bar.update(task, completed=done)
-            new_step = _LOG_STEPS * done // total > _LOG_STEPS * before // total
-            if new_step and not console.is_terminal:
-                print(f"[{done / total:4.0%}] {printable(entry.file.name)}", file=sys.stderr)
+            done += entry.nbytes
+            show(done / total, entry.file.name)
 
         return convert(source, destination, settings, advance)
 

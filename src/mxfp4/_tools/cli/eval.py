@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 import mxfp4
-from mxfp4._calibration.progress import showing_progress
 from mxfp4._core.format import ACTIVATIONS, Activations
+from mxfp4._core.progress import showing_progress
 from mxfp4._tools.cli.arguments import UsageError
 from mxfp4._tools.cli.products import DTYPES, default_device
 
@@ -87,7 +87,12 @@ def run(options: argparse.Namespace) -> None:
         reference = (next_token_logits(original, window) for window in windows)
     with showing_progress("Scoring") as show:
         done = count(1)
-        scores = score(model, windows, reference, lambda: show(next(done) / len(windows), "scored"))
+
+        def advance() -> None:
+            number = next(done)
+            show(number / len(windows), f"window {number}")
+
+        scores = score(model, windows, reference, advance)
 
     if options.json:
         print(json.dumps(asdict(scores)))
