@@ -2,7 +2,7 @@
 
 import copy
 import json
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -15,7 +15,6 @@ from tests.models.hugging_face import MIXTURES, TINY, Auto, assert_same_model, l
 from tests.models.test_eval import WORDS, save_tokenizer
 from tests.support import relative_error
 
-ROOT = Path(__file__).parents[2]
 W4A16 = {"activations": "unquantized"}
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 # Each with the layers that cannot be smoothed.
@@ -178,15 +177,12 @@ def test_a_real_model_gains_on_other_text():
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = transformers.AutoModel.from_pretrained(name, num_hidden_layers=2, dtype=torch.float32)
 
-    def windows(page, count):
-        tokens = tokenizer((ROOT / page).read_text("utf-8"), verbose=False).input_ids
-        return torch.tensor(tokens).unfold(0, 128, 128)[:count]
-
-    held_out, plain = windows("docs/architecture.md", 2), copy.deepcopy(model)
+    # Python's own manual is prose that is always at hand, and that our edits do not change.
+    text = " ".join(topics[name] for name in ("execmodel", "objects", "types", "specialnames"))
+    windows = torch.tensor(tokenizer(text, verbose=False).input_ids).unfold(0, 128, 128)
+    held_out, plain = windows[-4:], copy.deepcopy(model)
     expected = model(held_out)[0]
-    quantize_model(plain, rotation="hadamard32", activations="mxfp4")
-    quantize_model(
-        model, rotation="hadamard32", activations="mxfp4", calibration=windows("docs/api.md", 16)
-    )
+    quantize_model(plain, rotation="hadamard32", **W4A16)
+    quantize_model(model, rotation="hadamard32", calibration=windows[:96:4], **W4A16)
     before, after = (relative_error(each(held_out)[0], expected) for each in (plain, model))
     assert after < 0.7 * before

@@ -8,6 +8,7 @@ import pytest
 
 import mxfp4
 from mxfp4._tools.cli import main
+from mxfp4.nn import quantize_model
 
 pytest.importorskip("transformers")
 
@@ -22,9 +23,22 @@ def count_quantized(model):
     return sum(isinstance(module, mxfp4.nn.Linear) for module in model.modules())
 
 
-def test_the_model_example_generates_text(capsys):
-    names = {}
-    exec(next(example for example in examples("README.md") if "quantize_model(" in example), names)
+def calibrate_one_block(model, calibration, **options):
+    """Rounds the others to nearest, which saves minutes."""
+    blocks = model.model.layers
+    model.model.layers = blocks[:1]
+    assert quantize_model(model, calibration=calibration, **options).errors
+    model.model.layers = blocks
+    quantize_model(model, **options)
+
+
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_the_model_example_generates_text(is_whole, monkeypatch, capsys):
+    names, example = {}, next(each for each in examples("README.md") if "quantize_model(" in each)
+    if not is_whole:
+        example = re.sub(r"length=\d+", "length=8", example)
+        monkeypatch.setattr(mxfp4.nn, "quantize_model", calibrate_one_block)
+    exec(example, names)
     assert count_quantized(names["model"]) == 210
     assert "Paris" in capsys.readouterr().out
 
