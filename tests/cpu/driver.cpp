@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "features.cpp"
 #include "library.cpp"
 
 struct Case {
@@ -47,6 +48,7 @@ static bool run_experts(i64 threads) {
 }
 
 int main() {
+  runs_amx();  // for the permission that it asks
   for (Case c; std::fread(&c, sizeof c, 1, stdin) == 1;) {
     if (c.m == 0) {
       if (!run_experts(c.threads)) return 1;

@@ -7,10 +7,9 @@
 
 #define HAS_BF16_PRODUCT
 
-inline Words bf16_elements(Words codes) {
+inline Words look_up_halves(const u16* entries, Words codes) {
   for (int lane = 0; lane < kLanes; ++lane) {
-    codes[lane] = kBf16Elements[codes[lane] & 0xF] | u32(kBf16Elements[codes[lane] >> 16 & 0xF])
-                                                         << 16;
+    codes[lane] = entries[codes[lane] & 0xF] | u32(entries[codes[lane] >> 16 & 0xF]) << 16;
   }
   return codes;
 }
@@ -20,11 +19,12 @@ INLINE Floats flushed(Floats values) {
   return Floats((bits & kInfinity) == 0 ? bits & kSignBit : bits);
 }
 
+// Of the low half of each lane. Within the kernels' ranges the product is exact, so this rounds as
+// a fused one would.
+INLINE void add_flushed_product(Floats& sum, Words weights, Words activations) {
+  sum = flushed(flushed(sum) + flushed(Floats(weights << 16)) * flushed(Floats(activations << 16)));
+}
+
 [[gnu::noinline]] inline void add_bf16_products(Floats& sum, Words weights, Words activations) {
-  for (const int shift : {16, 0}) {
-    const Floats w = flushed(Floats(weights >> shift << 16));
-    const Floats x = flushed(Floats(activations >> shift << 16));
-    // Within bf16_product.h's range the product is exact, so this rounds as a fused one would.
-    sum = flushed(flushed(sum) + w * x);
-  }
+  for (const int shift : {16, 0}) add_flushed_product(sum, weights >> shift, activations >> shift);
 }

@@ -1,4 +1,4 @@
-"""The bf16 product, on the real instructions if this CPU has them, and else on an emulation."""
+"""The bf16 products, on the real instructions if this CPU has them, and else on an emulation."""
 
 import functools
 from pathlib import Path
@@ -12,24 +12,30 @@ from tests.conformance import test_accuracy as accuracy
 from tests.conformance import test_fp8 as fp8
 from tests.conformance import test_moe as moe
 from tests.cpu import test_kernels as kernels
+from tests.cpu import test_standalone as standalone
+from tests.cpu.test_standalone import cases  # noqa: F401
 from tests.experts import GPT_OSS
-from tests.support import CONTRACT, Target, answer
+from tests.support import CONTRACT, Target, answer, assert_right, spread
 
 TARGET = Target("cpu", "cpu")
+EMULATIONS = {"avx512_bf16": "emulated_bf16", "amx": "emulated_amx"}
+EXACT = {"activations": "unquantized", "out_dtype": torch.float32}
 _emulated_library = functools.cache(build._library_or_fault.__wrapped__)
 
 
-@pytest.fixture(autouse=True)
-def _bf16_kernel(monkeypatch):
-    if "avx512_bf16" in build.supported_kernels():
-        monkeypatch.setenv(build.KERNEL_VARIABLE, "avx512_bf16")
-        return
-    header = Path(__file__).with_name("emulated_bf16.h")
-    sources = build.sources() | {header.name: header.read_text("utf-8")}
+@pytest.fixture(autouse=True, params=EMULATIONS)
+def kernel(request, monkeypatch):
+    if request.param in build.supported_kernels():
+        monkeypatch.setenv(build.KERNEL_VARIABLE, request.param)
+        return request.param
+    headers = Path(__file__).parent.glob("emulated_*.h")
+    sources = build.sources() | {header.name: header.read_text("utf-8") for header in headers}
+    emulation = EMULATIONS[request.param]
     monkeypatch.setattr(build, "sources", lambda: sources)
-    monkeypatch.setattr(build, "chosen_kernel", lambda: header.stem)
+    monkeypatch.setattr(build, "chosen_kernel", lambda: emulation)
     monkeypatch.setattr(build, "_library_or_fault", _emulated_library)
-    monkeypatch.setitem(build.KERNELS, header.stem, ())
+    monkeypatch.setitem(build.KERNELS, emulation, ())
+    return emulation
 
 
 @pytest.mark.parametrize("case", CONTRACT)
@@ -56,13 +62,58 @@ def test_nothing_is_flushed_or_overflows_at_the_ends_of_the_range(exponent):
     x[0, 4] -= 2.0 ** (exponent - 7)
     elements = torch.tensor([[0.5, 0, 0, 0, -0.5, *[0] * 27], [6] * 32])
     weight = mxfp4.quantize(elements * 2.0 ** (-exponent - 4))
-    result = TARGET.linear(x.bfloat16(), weight, activations="unquantized", out_dtype=torch.float32)
+    result = TARGET.linear(x.bfloat16(), weight, **EXACT)
     assert torch.equal(result.double(), answer(x.bfloat16(), weight, activations="unquantized"))
 
 
-def test_it_is_the_bf16_product_that_runs():
-    """It adds element 4 straight after element 0. In float32's order, 1 would be lost between."""
+def test_every_code_under_every_scale():
+    """A call for each scale, since one that cannot be folded takes its whole weight tile along."""
+    codes = torch.arange(16, dtype=torch.uint8)[:, None].repeat(1, 16) * 0x11
+    for byte in range(256):
+        weight = mxfp4.MXFP4Tensor(codes, torch.full((16, 1), byte, dtype=torch.uint8))
+        x = torch.eye(32).bfloat16()[:5] * 2.0 ** ((127 - byte) // 2)
+        result = TARGET.linear(x, weight, **EXACT)
+        expected = answer(x, weight, activations="unquantized")
+        torch.testing.assert_close(result.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("exponent", range(-89, -83))
+@pytest.mark.parametrize("scale", range(-35, -29))
+def test_nothing_is_flushed_where_small_scales_meet_small_activations(exponent, scale):
     x = torch.zeros(1, 32)
-    x[0, :5] = torch.tensor([2.0**30, 1, 0, 0, -(2.0**30)])
-    weight = mxfp4.quantize(torch.ones(1, 32))
-    assert TARGET.linear(x.bfloat16(), weight, activations="unquantized").item() == 1
+    x[0, :2] = torch.tensor([1 + 2**-7, 1]) * 2.0**exponent
+    weight = mxfp4.quantize(torch.tensor([[0.5, -0.5, 6, *[0] * 29]]) * 2.0**scale)
+    assert TARGET.linear(x.bfloat16(), weight, **EXACT).item() == 2.0 ** (exponent + scale - 8)
+
+
+def test_a_subnormal_total_outlives_later_k_tiles():
+    x, values = torch.full((1, 1024), 2.0**-30).bfloat16(), torch.zeros(1, 1024)
+    values[0, 0] = 2.0**-110
+    assert TARGET.linear(x, mxfp4.quantize(values), **EXACT).item() == 2.0**-140
+
+
+@pytest.mark.parametrize("m", [15, 16, 17, 32, 33, 48, 49])
+def test_each_side_of_a_tile_register(m):
+    x, weight = spread(TARGET.randn(64, 544), 9), TARGET.weight(45, 544)
+    result = TARGET.linear(x[-m:], weight, **EXACT)
+    assert_right(result, answer(x[-m:], weight, activations="unquantized"))
+    assert torch.equal(result, TARGET.linear(x, weight, **EXACT)[-m:])
+
+
+def test_it_is_this_kernels_product_that_runs(kernel):
+    """In any other product's order, 1 is lost between the two large values.
+
+    avx512_bf16 adds element 4 straight after element 0. AMX sums elements 0 and 8 apart from 4. The
+    second block has the least scale, as zeros do, which must not send the weight another way.
+    """
+    x, values = torch.zeros(1, 64), torch.zeros(1, 64)
+    x[0, [0, 4, 8] if "amx" in kernel else [0, 1, 4]] = torch.tensor([2.0**30, 1, -(2.0**30)])
+    values[0, :32] = 1
+    assert TARGET.linear(x.bfloat16(), mxfp4.quantize(values), **EXACT).item() == 1
+
+
+@pytest.mark.thorough
+def test_an_emulation_is_clean_under_sanitizers(kernel, cases, tmp_path):  # noqa: F811
+    if kernel not in EMULATIONS.values():
+        pytest.skip("test_standalone.py sanitizes the real kernel")
+    standalone.test_clean_under_address_and_undefined_behaviour_sanitizers(kernel, cases, tmp_path)

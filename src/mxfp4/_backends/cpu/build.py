@@ -18,7 +18,8 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx
 KERNELS: dict[str, tuple[str, ...]] = {
     "avx512_zen": (*_AVX512, "-mavx512vbmi"),
     "avx512_vnni": _AVX512,
-    # It has not been timed, so it comes after one that suits the same CPUs and must be asked for.
+    # These two are untimed, so they come after one that suits the same CPUs and must be asked for.
+    "amx": (*_AVX512, "-mavx512bf16"),
     "avx512_bf16": (*_AVX512, "-mavx512bf16"),
     "avx2": _AVX2,
     "portable": (),

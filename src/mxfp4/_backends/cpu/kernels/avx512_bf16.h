@@ -5,10 +5,10 @@
 
 #define HAS_BF16_PRODUCT
 
-// kBf16Elements of the low nibble of each half of each lane.
-INLINE Words bf16_elements(Words codes) {
+// One of 16 entries for the low nibble of each half of each lane.
+INLINE Words look_up_halves(const u16* entries, Words codes) {
   // The look-up reads five bits, and the table repeats every four.
-  const __m512i table = _mm512_broadcast_i64x4(load<__m256i>(kBf16Elements));
+  const __m512i table = _mm512_broadcast_i64x4(load<__m256i>(entries));
   return Words(_mm512_permutexvar_epi16(__m512i(codes), table));
 }
 

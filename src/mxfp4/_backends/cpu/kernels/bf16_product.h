@@ -13,6 +13,8 @@
 struct Bf16Product {
   static constexpr int kBlocksPerKTile = 8;
   static constexpr int kOperandsPerWord = kWordValues / 2;
+  // From here up, half a value's last bit is a normal number, and so is every sum but zero.
+  static constexpr int kLeastExponent = -118;
 
   struct StagedKTile {
     u32 values[kBlocksPerKTile][kBlockWords * kOperandsPerWord];
@@ -21,6 +23,13 @@ struct Bf16Product {
   // False if a value is so small that a sum could be flushed, or so large that one could overflow.
   static bool stage(const Activations& x, i64 row, i64 first_block, int count,
                     StagedKTile& staged) {
+    return stage_from<kLeastExponent>(x, row, first_block, count, staged);
+  }
+
+  template <int kLeast>
+  static bool stage_from(const Activations& x, i64 row, i64 first_block, int count,
+                         StagedKTile& staged) {
+    constexpr u16 kLeastSize = power_of_two(kLeast) >> 16;
     const u8* from = x.data + row * x.row_bytes + first_block * sizeof staged.values[0];
     Halves out_of_range = {};
     for (int i = 0; i < count; ++i, from += sizeof staged.values[0]) {
@@ -39,9 +48,7 @@ struct Bf16Product {
         store(staged.values[i] + part * kLanes, shuffle<paired_element>(values));
       }
     }
-    u32 any = 0;
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) any |= Words(out_of_range)[lane];
-    return !any;
+    return !any(Words(out_of_range));
   }
 
   // Calls `change(values)` on all of a block's activations, and keeps what it returns.
@@ -58,7 +65,7 @@ struct Bf16Product {
   using Decoded = DecodedBlock<Operand, kOperandsPerWord>;
 
   INLINE static Operand decode(Words codes, int step, Floats) {
-    return bf16_elements(codes >> step * kCodeBits);
+    return look_up_halves(kBf16Elements, codes >> step * kCodeBits);
   }
 
   template <int kRows, class WeightBlock>
@@ -83,8 +90,6 @@ struct Bf16Product {
  private:
   using Halves = Vector<u16, 2 * kLanes>;
 
-  // From here up, half a value's last bit is a normal number, and so is every sum but zero.
-  static constexpr u16 kLeastSize = power_of_two(-118) >> 16;
   // A block's sum is at most 192 times its largest value.
   static constexpr u16 kSizeLimit = power_of_two(120) >> 16;
 

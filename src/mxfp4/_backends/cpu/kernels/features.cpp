@@ -3,6 +3,10 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -24,6 +28,20 @@ bool runs_avx512_bf16() {
          __get_cpuid_count(kLeaf, kSubleaf, &eax, &others, &others, &others) && (eax & kBf16InEax);
 }
 
+// A process that has not asked Linux for the tile registers dies when it uses one. So this asks.
+bool runs_amx() {
+#ifdef __linux__
+  constexpr unsigned kLeaf = 7, kBf16AndTilesInEdx = 1 << 22 | 1 << 24;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned edx, others;
+  return runs_avx512_bf16() && __get_cpuid_count(kLeaf, 0, &others, &others, &others, &edx) &&
+         (edx & kBf16AndTilesInEdx) == kBf16AndTilesInEdx &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
 // Intel's newer CPUs have the instructions too, but no idle adders.
 bool runs_avx512_zen() {
   return runs_avx512_vnni() && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_is("amd");
@@ -32,6 +50,7 @@ bool runs_avx512_zen() {
 bool runs_avx2() { return false; }
 bool runs_avx512_vnni() { return false; }
 bool runs_avx512_bf16() { return false; }
+bool runs_amx() { return false; }
 bool runs_avx512_zen() { return false; }
 #endif
 

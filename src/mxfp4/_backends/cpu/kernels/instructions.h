@@ -5,6 +5,12 @@
 
 using Ints = Vector<i32, kLanes>;
 
+INLINE bool any(Words words) {
+  u32 bits = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) bits |= words[lane];
+  return bits;
+}
+
 // A quad is 128 bits. Shuffles within one are the cheapest.
 constexpr int kQuadLanes = 4;
 constexpr int kQuads = kLanes / kQuadLanes;

@@ -14,15 +14,19 @@
 #include "staging.h"
 #include "tasks.h"
 
-#ifdef HAS_BF16_PRODUCT
+#if defined(HAS_AMX_PRODUCT)
+#include "amx_product.h"
+using BestBf16Product = AmxProduct;
+#elif defined(HAS_BF16_PRODUCT)
 #include "bf16_product.h"
+using BestBf16Product = Bf16Product;
 #endif
 
 enum class Outcome { kDone, kOutOfMemory, kOutOfRange };
 
 template <class Product>
 void run_task(const MultiplyOperands& operands, const StagedSlab<Product>& x, const Task& task,
-              TileRow* task_totals) {
+              const Microkernel<Product>& microkernel, TileRow* task_totals) {
   const Weight& weight = operands.weight;
   const i64 blocks = operands.x.blocks;
   const WeightTile nothing(weight, blocks, 0, 0, 0);
@@ -52,8 +56,8 @@ void run_task(const MultiplyOperands& operands, const StagedSlab<Product>& x, co
       const auto after_tile = [&](int row, int rows) {
         if (epilogue) epilogue->store(totals, row, rows);
       };
-      Microkernel<Product>::multiply(x.at(task.first_row, block), task.rows, weight_tile, next,
-                                     totals, block == 0, after_tile);
+      microkernel.multiply(x.at(task.first_row, block), task.rows, weight_tile, next, totals,
+                           block == 0, after_tile);
       totals += task.rows;
     }
   }
@@ -77,7 +81,7 @@ Outcome multiply_in_slabs(const MultiplyOperands& whole, typename StagedSlab<Pro
   for (i64 first_row = 0; first_row < whole.x.rows; first_row += slab_rows) {
     const MultiplyOperands slab = slab_of(whole, first_row, slab_rows);
     const Schedule schedule(slab.pool, slab.x.rows, slab.weight.rows, blocks, row_bytes);
-    StagedSlab<Product> x(slab.x.rows, blocks);
+    StagedSlab<Product> x(slab.x.rows, blocks, Microkernel<Product>::kRowsReadPastEnd);
     const Buffer<TileRow> totals(schedule.workers() * schedule.task_totals());
     if (!x || !totals) return Outcome::kOutOfMemory;
 
@@ -94,7 +98,9 @@ Outcome multiply_in_slabs(const MultiplyOperands& whole, typename StagedSlab<Pro
       });
       if (!in_range) return;
       TileRow* own_totals = totals.data() + worker * schedule.task_totals();
-      tasks.take(worker, [&](i64 task) { run_task(slab, x, schedule[task], own_totals); });
+      const Microkernel<Product> microkernel;
+      tasks.take(worker,
+                 [&](i64 task) { run_task(slab, x, schedule[task], microkernel, own_totals); });
     });
     if (!in_range) return Outcome::kOutOfRange;
   }
@@ -112,7 +118,7 @@ inline Outcome multiply(const MultiplyOperands& operands) {
   if (operands.mode != Mode::kMxfp4) {
 #ifdef HAS_BF16_PRODUCT
     if (operands.x.type == Type::kBf16) {
-      const Outcome outcome = multiply_floats<Bf16Product>(operands);
+      const Outcome outcome = multiply_floats<BestBf16Product>(operands);
       if (outcome != Outcome::kOutOfRange) return outcome;
     }
 #endif

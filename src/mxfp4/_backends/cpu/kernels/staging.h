@@ -18,8 +18,9 @@ class StagedSlab {
 
   static i64 row_bytes(i64 blocks) { return k_tiles(blocks) * sizeof(KTile); }
 
-  StagedSlab(i64 rows, i64 blocks)
-      : rows_(rows), blocks_(blocks), memory_(rows * k_tiles(blocks)) {}
+  // `padding` rows after the last k-tile's can be read, and hold anything.
+  StagedSlab(i64 rows, i64 blocks, int padding)
+      : rows_(rows), blocks_(blocks), memory_(rows * k_tiles(blocks) + padding) {}
 
   explicit operator bool() const { return bool(memory_); }
 

@@ -35,10 +35,14 @@ struct LazyWeightTile {
 // The running totals of one row of a column tile.
 using TileRow = Floats[kTileVectors];
 
+// Each worker has its own.
 template <class Product>
 class Microkernel {
  public:
   using StagedKTile = typename Product::StagedKTile;
+
+  // How many more rows of `x` than it is given must be readable.
+  static constexpr int kRowsReadPastEnd = 0;
 
   // Adds to `totals`, or overwrites them if `first`. Both `x` and `totals` have one for each row.
   // `after_tile(first_row, rows)` is called as each tile's totals are ready.
