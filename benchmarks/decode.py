@@ -7,16 +7,19 @@ and up projections. Only the linear layers differ between the modes.
 
 A gpt-oss is written to disk in its published layout, and loaded from there. In bf16, transformers
 dequantises it and runs its experts as torch's grouped product. That needs the `transformers` extra.
+
+With --model, a real model reads a prompt and then decodes, in transformers' own `generate`.
 """
 
 import argparse
+import copy
 import gc
 import json
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, astuple, dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -41,6 +44,7 @@ GPT_OSS_MODES: dict[str, dict[str, Any] | None] = {
     "W4A16": {"activations": "unquantized"},
 }
 ROUNDS = 5
+NEW_TOKENS = 32  # of a real model
 ROPE_BASE = 500_000
 # Two right answers in bf16 differ by less than one rounding.
 LARGEST_LAYER_ERROR = 2**-8
@@ -325,21 +329,10 @@ def measure(
     return Result(statistics.median(times), weight_bytes, peak)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=list(SHAPES), default="llama-3-8b")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    options = parser.parse_args(arguments)
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no GPU; try --device cpu --shape tiny")
-    device = torch.device(options.device)
-
-    hardware = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
-    print(f"{options.shape} at batch 1 on {hardware}, torch {torch.__version__}\n")
+def report_random_model(shape: Shape, device: torch.device) -> dict[str, Result]:
     print("| Mode | ms a token | Speed-up | Weights, GB | Share of bf16's | GPU's peak, GB |")
     print("|---|---|---|---|---|---|")
-    shape, results = SHAPES[options.shape], {}
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
         if shape.experts:
             write_gpt_oss(Path(folder), shape, device)
@@ -354,6 +347,86 @@ def main(arguments: list[str] | None = None) -> None:
                 f"| {f'{peak / 1e9:.3g}' if peak else ''} |",
                 flush=True,
             )
+    return results
+
+
+@dataclass(frozen=True)
+class Phases:
+    prompt_ms: float
+    ms_per_token: float
+
+
+def time_phases(model: Any, prompt: Tensor, new_tokens: int) -> Phases:
+    ends = [time.perf_counter()]
+
+    def clock(tokens: Tensor, logits: Tensor) -> Tensor:
+        if logits.isnan().any():  # which waits for the device
+            raise SystemExit("the logits hold NaN")
+        ends.append(time.perf_counter())
+        return logits
+
+    lengths = dict.fromkeys(("min_new_tokens", "max_new_tokens"), 1 + new_tokens)
+    mask = torch.ones_like(prompt)
+    model.generate(
+        prompt, attention_mask=mask, do_sample=False, logits_processor=[clock], **lengths
+    )
+    return Phases((ends[1] - ends[0]) * 1e3, (ends[-1] - ends[1]) * 1e3 / new_tokens)
+
+
+@torch.no_grad()
+def report_real_model(name: str, prompt_tokens: int, device: torch.device) -> dict[str, Phases]:
+    import transformers
+
+    original: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    models = {mode: copy.deepcopy(original).to(device) for mode in MODES}
+    for mode, settings in MODES.items():
+        if settings is not None:
+            mxfp4.nn.quantize_model(models[mode], **settings)
+            for module in models[mode].modules():
+                check_layers(module)
+    torch.manual_seed(0)
+    prompt = torch.randint(original.get_input_embeddings().num_embeddings, (1, prompt_tokens))
+    # The modes take turns, so that a change in the machine's speed meets them all.
+    rounds = [
+        {mode: time_phases(model, prompt.to(device), NEW_TOKENS) for mode, model in models.items()}
+        for _ in range(ROUNDS)
+    ]
+    print(f"| Mode | {prompt_tokens}-token prompt, ms | Speed-up | ms a token | Speed-up |")
+    print("|---|---|---|---|---|")
+    results: dict[str, Phases] = {}
+    for mode in MODES:
+        times = zip(*(astuple(turns[mode]) for turns in rounds), strict=True)
+        own = results[mode] = Phases(*map(statistics.median, times))
+        baseline = results["bf16"]
+        print(
+            f"| {mode} | {own.prompt_ms:.0f} | {baseline.prompt_ms / own.prompt_ms:.2f} "
+            f"| {own.ms_per_token:.2f} | {baseline.ms_per_token / own.ms_per_token:.2f} |"
+        )
+    return results
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument("--shape", choices=list(SHAPES), default="llama-3-8b")
+    subject.add_argument("--model", help="a causal language model in floats: a name or a folder")
+    parser.add_argument("--prompt", type=int, default=512, metavar="TOKENS", help="with --model")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no GPU; try --device cpu --shape tiny")
+    if options.prompt < 1:
+        parser.error("a prompt has at least one token")
+    device = torch.device(options.device)
+
+    hardware = torch.cuda.get_device_name() if device.type == "cuda" else "the CPU"
+    print(f"{options.model or options.shape} at batch 1 on {hardware}, torch {torch.__version__}\n")
+    results: Mapping[str, Result | Phases]
+    if options.model:
+        results = report_real_model(options.model, options.prompt, device)
+    else:
+        results = report_random_model(SHAPES[options.shape], device)
     if options.json:
         modes = {mode: asdict(result) for mode, result in results.items()}
         options.json.write_text(json.dumps({"hardware": hardware, "modes": modes}, indent=2))

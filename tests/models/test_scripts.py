@@ -1,4 +1,4 @@
-"""A sample of the census, and the decoding benchmark's gpt-oss. Nothing is timed here."""
+"""A sample of the census, and the decoding benchmark on transformers. Nothing is timed here."""
 
 import json
 import runpy
@@ -9,7 +9,7 @@ import torch
 
 import mxfp4
 
-pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers")
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # Conv1D, a subclass, a weight that is read, shared experts, a head and a vision tower.
 SAMPLE = ["gpt2", "falcon", "mamba", "qwen2_moe", "t5", "llava"]
@@ -57,6 +57,23 @@ def test_decode_reports_every_mode_of_gpt_oss(decode, device, tmp_path):
 def test_decode_does_not_time_wrong_experts(decode):
     with pytest.raises(SystemExit, match="experts is wrong"):
         decode["main"](["--shape", "tiny-gpt-oss", "--device", "cpu"])
+
+
+def test_decode_times_a_real_models_phases_only_if_it_is_right(decode, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=50, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    file = tmp_path / "decode.json"
+    arguments = ["--model", str(tmp_path), "--prompt", "9", "--device", "cpu", "--json", str(file)]
+    decode["main"](arguments)
+    modes = json.loads(file.read_text())["modes"]
+    assert list(modes) == list(decode["MODES"])
+    assert list(modes["W4A16"]) == ["prompt_ms", "ms_per_token"]
+
+    forward = mxfp4.nn.Linear.forward
+    monkeypatch.setattr(mxfp4.nn.Linear, "forward", lambda *inputs: 1.05 * forward(*inputs))
+    with pytest.raises(SystemExit, match="q_proj is wrong"):
+        decode["main"](arguments)
 
 
 @torch.no_grad()
