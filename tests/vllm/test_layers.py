@@ -81,7 +81,9 @@ def test_quark_settings_go_by_pattern(checkpoint, tmp_path):
     assert_same_layers(load(folder), folder)
 
 
-def test_the_scales_of_a_quantised_cache_reach_vllms_attention(checkpoint, tmp_path):
+def test_the_scales_of_a_quantised_cache_reach_vllms_attention(checkpoint, tmp_path, monkeypatch):
+    # On a CPU, vLLM builds such an attention only if there is AVX-512. It is not run here.
+    monkeypatch.setattr(torch.cpu, "_is_avx512_supported", lambda: True)
     folder, layers = checkpoint.copy("quark", tmp_path), ["*k_proj", "*v_proj"]
     with edited_quantization(folder) as config:
         fp8 = {"dtype": "fp8_e4m3", "qscheme": "per_tensor"}
