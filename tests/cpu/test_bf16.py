@@ -101,15 +101,33 @@ def test_each_side_of_a_tile_register(m):
 
 
 def test_it_is_this_kernels_product_that_runs(kernel):
-    """In any other product's order, 1 is lost between the two large values.
+    """Each product sums in an order of its own, which shows in the last bits.
 
-    avx512_bf16 adds element 4 straight after element 0. AMX sums elements 0 and 8 apart from 4. The
-    second block has the least scale, as zeros do, which must not send the weight another way.
+    The block of zeros has the least scale of all, which must not send the weight another way.
     """
-    x, values = torch.zeros(1, 64), torch.zeros(1, 64)
-    x[0, [0, 4, 8] if "amx" in kernel else [0, 1, 4]] = torch.tensor([2.0**30, 1, -(2.0**30)])
-    values[0, :32] = 1
-    assert TARGET.linear(x.bfloat16(), mxfp4.quantize(values), **EXACT).item() == 1
+    x, weight = spread(TARGET.randn(16, 256), 9), mxfp4.quantize(TARGET.randn(32, 256))
+    x = (x * 2.0 ** torch.arange(256).remainder(13)).bfloat16()
+    weight.codes[0, :16] = weight.scales[0, 0] = 0
+    result = TARGET.linear(x, weight, **EXACT)
+    assert not torch.equal(result, TARGET.linear(x.float(), weight, **EXACT))
+    weight.scales[1, 0] = 1  # which cannot be folded
+    unfolded = TARGET.linear(x, weight, **EXACT)
+    assert torch.equal(result[:, 2:], unfolded[:, 2:]) == ("amx" not in kernel)
+
+
+@pytest.mark.parametrize("case", CONTRACT)
+def test_the_contract_on_many_rows_of_w4a4(case):
+    accuracy.test_contract(TARGET, case, "mxfp4", 70, 40, 544)
+
+
+def test_every_code_of_w4a4_activations_under_every_scale():
+    codes = torch.arange(256, dtype=torch.uint8).view(16, 16).repeat(3, 1)
+    for byte in *range(253), 255:  # under the other two, 6 is beyond float32
+        x = mxfp4.MXFP4Tensor(codes, torch.full((48, 1), byte, dtype=torch.uint8))
+        weight = mxfp4.quantize(torch.eye(32) * 2.0 ** (-30 if byte > 20 else 0))
+        result = TARGET.linear(x, weight, out_dtype=torch.float32)
+        expected = answer(x, weight).float()
+        torch.testing.assert_close(result, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.thorough

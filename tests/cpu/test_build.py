@@ -48,8 +48,9 @@ def test_the_fastest_kernel_is_chosen(monkeypatch):
     monkeypatch.delenv(build.KERNEL_VARIABLE, raising=False)
     if torch.cpu._is_vnni_supported():
         cpu = Path("/proc/cpuinfo")
-        amd = cpu.exists() and "AuthenticAMD" in cpu.read_text()
-        assert build.chosen_kernel() == ("avx512_zen" if amd else "avx512_vnni")
+        words = cpu.read_text().split() if cpu.exists() else []
+        intel = "amx" if "amx_bf16" in words else "avx512_vnni"
+        assert build.chosen_kernel() == ("avx512_zen" if "AuthenticAMD" in words else intel)
     else:
         assert build.chosen_kernel() == ("avx2" if torch.cpu._is_avx2_supported() else "portable")
 

@@ -17,7 +17,7 @@ from mxfp4._core.tensor import MXFP4Tensor
 class Cpu(Backend):
     name = "cpu"
     layout = SHUFFLED
-    status = "run and timed on Zen 5 (AVX-512, AVX2, portable); emulated on aarch64"
+    status = "run and timed on Zen 5 (AVX-512, AVX2, portable) and AMX; emulated on aarch64"
     runs_experts = True
 
     def refusal(self, device: torch.device) -> str | None:

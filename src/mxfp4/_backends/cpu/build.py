@@ -17,9 +17,9 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx
 # Fastest first, each with the instruction sets that it may use. features.cpp checks for the same.
 KERNELS: dict[str, tuple[str, ...]] = {
     "avx512_zen": (*_AVX512, "-mavx512vbmi"),
-    "avx512_vnni": _AVX512,
-    # These two are untimed, so they come after one that suits the same CPUs and must be asked for.
     "amx": (*_AVX512, "-mavx512bf16"),
+    "avx512_vnni": _AVX512,
+    # It must be asked for: it is slow on Intel, and has not been timed on AMD.
     "avx512_bf16": (*_AVX512, "-mavx512bf16"),
     "avx2": _AVX2,
     "portable": (),

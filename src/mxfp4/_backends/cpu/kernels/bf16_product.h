@@ -15,6 +15,8 @@ struct Bf16Product {
   static constexpr int kOperandsPerWord = kWordValues / 2;
   // From here up, half a value's last bit is a normal number, and so is every sum but zero.
   static constexpr int kLeastExponent = -118;
+  // Below here nothing overflows, since a block's sum is at most 192 times its largest value.
+  static constexpr int kLimitExponent = 120;
 
   struct StagedKTile {
     u32 values[kBlocksPerKTile][kBlockWords * kOperandsPerWord];
@@ -90,8 +92,7 @@ struct Bf16Product {
  private:
   using Halves = Vector<u16, 2 * kLanes>;
 
-  // A block's sum is at most 192 times its largest value.
-  static constexpr u16 kSizeLimit = power_of_two(120) >> 16;
+  static constexpr u16 kSizeLimit = power_of_two(kLimitExponent) >> 16;
 
   static constexpr int paired_element(int half) {
     return half / kWordValues * kWordValues + half % kWordValues / 2 + half % 2 * kOperandsPerWord;

@@ -124,6 +124,12 @@ inline Outcome multiply(const MultiplyOperands& operands) {
 #endif
     return multiply_floats<FloatProduct>(operands);
   }
+#ifdef HAS_AMX_PRODUCT
+  if (operands.x.rows >= AmxProduct::kLeastQuantizedRows) {
+    const Outcome outcome = multiply_in_slabs<AmxProduct>(operands, AmxProduct::stage_quantized);
+    if (outcome != Outcome::kOutOfRange) return outcome;
+  }
+#endif
   using Integers = std::conditional_t<kAddersAreIdle, PairedProduct, IntegerProduct>;
   const Outcome outcome = multiply_in_slabs<Integers>(operands, Integers::stage);
   if (outcome != Outcome::kOutOfRange) return outcome;
