@@ -1,13 +1,16 @@
 """`mxfp4 bench --suite moe`, on layers small enough for a test."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
 
 import mxfp4
-from mxfp4._tools.bench import clocks, moe, peak, suites
+from mxfp4._tools.bench import clocks, peak, suites
 from mxfp4._tools.bench.entries import Setting
+from mxfp4._tools.bench.moe_workload import MoeWorkload
 from mxfp4._tools.cli import main
 
 COMMAND = "bench", "--suite", "moe", "--backend", "cpu", "--min-m", "32"
@@ -46,10 +49,28 @@ def test_a_wrong_layer_is_not_timed(monkeypatch, capsys):
     assert "differs from the reference" in capsys.readouterr().err
 
 
+def test_finished_layers_are_freed(monkeypatch, request):
+    for name in "second", "third":
+        monkeypatch.setitem(suites.MOE_LAYERS, name, suites.MOE_LAYERS["small"])
+    alive, counts, make = weakref.WeakSet(), [], MoeWorkload.__init__
+
+    def counted(workload, *arguments):
+        counts.append(len(alive))
+        alive.add(workload)
+        make(workload, *arguments)
+
+    monkeypatch.setattr(MoeWorkload, "__init__", counted)
+    gc.disable()  # it runs by the number of objects, and knows nothing of their size
+    request.addfinalizer(gc.enable)
+    assert main([*COMMAND, "--peers"]) == 0
+    assert len(counts) == 6
+    assert max(counts) <= 1
+
+
 def test_skewed_routing_favours_a_few_experts():
     def busiest_over_idlest(routing):
         shape = suites.MoeShape(2000, "small", routing)
-        counts = moe.MoeWorkload([shape], torch.device("cpu"), Setting()).ids.flatten().bincount()
+        counts = MoeWorkload([shape], torch.device("cpu"), Setting()).ids.flatten().bincount()
         return counts.max() / counts.min()
 
     assert busiest_over_idlest("uniform") < 1.3

@@ -65,7 +65,7 @@ def test_hummings_kernels_are_compiled_at_the_same_time_and_once_each(monkeypatc
             raise RuntimeError("no such tile")
 
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    monkeypatch.setattr(humming_peer, "_layer", layer)
+    monkeypatch.setattr(humming_peer, "new_layer", layer)
     monkeypatch.setattr(humming_peer, "_tuning", lambda layer, m: "large" if m > 8 else "small")
     monkeypatch.setattr(humming_peer, "_compile_quantizer", lambda n, x: compile_kernel(x.shape))
     monkeypatch.setattr(humming_peer, "_compile_gemm", lambda n, tile, _: compile_kernel(n, tile))
@@ -85,3 +85,36 @@ def test_every_installed_peer_is_right_on_the_gpu(capsys, monkeypatch):
     figures = json.loads(capsys.readouterr().out)
     assert tuple(figures["geometric_mean"]) == clocks.GPU_CLOCKS
     assert not [note for note in figures["notes"] if "in noise" not in note]
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize(("tokens", "tile"), [(3, 16), (600, None)])
+def test_the_glue_for_experts_waits_before_it_reads(quantizer, monkeypatch, tokens, tile, is_fp8):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from mxfp4._tools.bench import moe_glue
+
+    compiled = []
+
+    def compile_only(kernel, *given, grid, warmup, num_warps=4, launch_pdl, **named):
+        values = dict(zip(kernel.arg_names, given, strict=False)) | named
+        constants = {n: v for n, v in values.items() if n.isupper() or v is None}
+        mangle = triton.runtime.jit.mangle_type
+        types = {n: "constexpr" if n in constants else mangle(values[n]) for n in kernel.arg_names}
+        types |= dict.fromkeys({"picks", "tile"} & set(types), "i32")
+        source = triton.compiler.ASTSource(kernel, types, constants)
+        options = {"num_warps": num_warps, "launch_pdl": launch_pdl}
+        compiled.append(triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"])
+
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    x, ids = torch.zeros(tokens, 96).bfloat16(), torch.zeros(tokens, 2).long()
+    tables = moe_glue.sort(ids, 5, tile)
+    row_of_pick = None if tile else tables.mapping
+    moe_glue.spread(x, row_of_pick, is_fp8)
+    moe_glue.gate(x, mxfp4.SwiGLU(limit=7 if tile else None), is_fp8)
+    moe_glue.sum_picks(x, ids.float(), row_of_pick)
+    assert len(compiled) == (5 if not tile else 3 + is_fp8)
+    for before, _, after in (ptx.partition("griddepcontrol.wait") for ptx in compiled):
+        assert "ld.global" not in before
+        assert "ld.global" in after

@@ -155,6 +155,16 @@ def _humming(name: str, x_type: str, mode: str) -> Contestant:
     )
 
 
+def humming_peers(device: torch.device) -> dict[str, Contestant]:
+    """By humming's name for the activations' type. There are none unless it can run."""
+    if device.type != "cuda" or not importlib.util.find_spec("humming"):
+        return {}
+    return {
+        humming_peer.BF16: _humming("humming W4A16", humming_peer.BF16, "unquantized"),
+        humming_peer.FP8: _humming("humming W4A8", humming_peer.FP8, "fp8"),
+    }
+
+
 def peers(device: torch.device) -> list[Contestant]:
     """What our product can be compared with on this device."""
     meaning = "torch's linear on the weights expanded to bf16, which is cuBLAS on an NVIDIA GPU"
@@ -167,9 +177,7 @@ def peers(device: torch.device) -> list[Contestant]:
         found.append(
             Contestant("cuBLAS FP8", cublas_fp8.prepare, "unquantized", meaning, rounds_to_fp8=True)
         )
-    if device.type == "cuda" and importlib.util.find_spec("humming"):
-        found.append(_humming("humming W4A16", humming_peer.BF16, "unquantized"))
-        found.append(_humming("humming W4A8", humming_peer.FP8, "fp8"))
+    found += humming_peers(device).values()
     if device.type == "cuda" and torch.version.hip and _has_amds_aiter():
         meaning = f"AMD's library: 4-bit weights, and activations {_ACTIVATIONS['mxfp4']}"
         found.append(Contestant("aiter", _aiter, "mxfp4", meaning))

@@ -14,6 +14,13 @@ _MOST_WARPS = 16
 
 
 @triton.jit
+def with_token_scale(token: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    values = token.to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), _LEAST_AMAX) / _LARGEST_E4M3
+    return (values * (1.0 / scale)).to(tl.float8e4nv), scale
+
+
+@triton.jit
 def quantize_token(
     x: tl.tensor, out: tl.tensor, scales: tl.tensor, k: tl.tensor, PADDED_K: tl.constexpr
 ) -> None:
@@ -21,10 +28,9 @@ def quantize_token(
     columns = tl.arange(0, PADDED_K)
     gdc_wait()
     gdc_launch_dependents()
-    values = tl.load(x + token * k + columns, columns < k, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), _LEAST_AMAX) / _LARGEST_E4M3
+    values, scale = with_token_scale(tl.load(x + token * k + columns, columns < k, other=0.0))
     tl.store(scales + token, scale)
-    tl.store(out + token * k + columns, (values * (1.0 / scale)).to(tl.float8e4nv), columns < k)
+    tl.store(out + token * k + columns, values, columns < k)
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -41,21 +41,25 @@ def _import() -> None:
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join([*search_path, folder])
 
 
-def _layer(x_type: str, weight: mxfp4.MXFP4Tensor) -> Any:
+def new_layer(x_type: str, weight: mxfp4.MXFP4Tensor, bias: Tensor | None = None) -> Any:
+    """Dense for a weight [N, K], and grouped for [E, N, K]."""
     _import()
     from humming.layer import HummingLayer
 
     with weight.device:
         layer = HummingLayer(
-            shape_n=weight.shape[0],
-            shape_k=weight.shape[1],
+            shape_n=weight.shape[-2],
+            shape_k=weight.shape[-1],
+            num_experts=weight.shape[0] if len(weight.shape) > 2 else None,
+            has_bias=bias is not None,
             weight_config={"quant_method": "mxfp4"},
             input_config={"dtype": x_type},
             pad_n_to_multiple=256,
             pad_k_to_multiple=128,
             torch_dtype=torch.bfloat16,
         )
-    layer.load_from_tensors({"weight": weight.codes, "weight_scale": weight.scales})  # it copies
+    tensors = {"weight": weight.codes, "weight_scale": weight.scales}
+    layer.load_from_tensors(tensors if bias is None else tensors | {"bias": bias})  # it copies
     layer.transform()
     return layer
 
@@ -69,7 +73,7 @@ def _tuning(layer: Any, m: int) -> str:
 
 
 def prepare(x_type: str, inputs: Inputs) -> Entry:
-    layers = [_layer(x_type, inputs.weight) for _ in inputs.copies(inputs.weight.nbytes)]
+    layers = [new_layer(x_type, inputs.weight) for _ in inputs.copies(inputs.weight.nbytes)]
     tuning = functools.cache(functools.partial(_tuning, layers[0]))
 
     def product(layer: Any) -> Product:
@@ -98,7 +102,7 @@ def _compile_gemm(config: Any, tuning: str, device: torch.device) -> None:
 
 def build(x_type: str, shapes: list[Shape], device: torch.device) -> dict[Shape, BaseException]:
     """Compiles the shapes' kernels on every core, since each takes seconds. Returns what failed."""
-    layer_for = functools.cache(lambda n, k: _layer(x_type, _blank_weight(n, k, device)))
+    layer_for = functools.cache(lambda n, k: new_layer(x_type, _blank_weight(n, k, device)))
     quantizers: dict[int, Future[None]] = {}
     gemms: dict[tuple[int, int, str], Future[None]] = {}
     needs: dict[Shape, list[Future[None]]] = {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import platform
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,7 +17,7 @@ from mxfp4._core.errors import BuildError
 from mxfp4._tools.bench import clocks, peak
 from mxfp4._tools.bench.contestants import Contestant
 from mxfp4._tools.bench.entries import Setting
-from mxfp4._tools.bench.moe import MoeWorkload
+from mxfp4._tools.bench.moe_workload import MoeWorkload
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.bench.suites import Case, MoeShape, shape_label
 from mxfp4._tools.bench.workload import BaseWorkload, Workload
@@ -82,6 +83,7 @@ def _workloads(
     for shape in shapes:
         by_weight.setdefault(shape[1:], []).append(shape)
     for group in by_weight.values():
+        gc.collect()  # a workload's entries refer back to it, and may hold tens of gigabytes
         kind = MoeWorkload if isinstance(group[0], MoeShape) else Workload
         workload = kind(group, device, setting)
         yield from ((shape, workload) for shape in group)
