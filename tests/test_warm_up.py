@@ -103,12 +103,13 @@ def test_the_batches_of_a_planning_bucket_share_their_kernels(name, activations)
 
 
 @pytest.mark.parametrize("flags", [["--rotation"], ["--activations", "fp8"]], ids=str)
-def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path, flags):
+@pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
+def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path, family, flags):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 2}
-    config = transformers.Qwen2Config(
-        **sizes, num_key_value_heads=1, num_hidden_layers=1, vocab_size=32, dtype=torch.float16
-    )
+    sizes |= {"num_key_value_heads": 1, "num_hidden_layers": 1, "vocab_size": 32}
+    experts = {"num_local_experts": 4} if family == "gpt_oss" else {}
+    config = transformers.AutoConfig.for_model(family, **sizes, **experts, dtype=torch.float16)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "float")
     folder = str(tmp_path / "mxfp4")
     assert main(["convert", str(tmp_path / "float"), folder, *flags]) == 0
@@ -120,6 +121,7 @@ def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path, flags):
         kernels = BACKENDS["hopper"].trial_kernels(132)
         builders.fill_cache(kernels)
     assert len(loaded) > 10
+    assert any(kernel.name == "experts_persistent" for kernel in loaded) == bool(experts)
     assert built == []
 
 
@@ -178,6 +180,7 @@ def test_on_the_real_device(caplog, monkeypatch):
 @pytest.mark.parametrize("glu", [mxfp4.SwiGLU(), torch.mul], ids=["fused", "function"])
 def test_no_routing_needs_a_kernel_that_warming_experts_left_out(monkeypatch, glu):
     pytest.importorskip("triton")
+    pytest.importorskip("rocm")  # for the emulator
     from tests.gfx950 import machine
     from tests.triton.emulated import EmulatedTriton
 
@@ -199,3 +202,17 @@ def test_no_routing_needs_a_kernel_that_warming_experts_left_out(monkeypatch, gl
             layer(x, x[:, :top_k].int(), x[:, :top_k].float())
             layer(x, x[:, :top_k].long(), x[:, :top_k])
     assert set(kernels) == warmed
+
+
+@pytest.mark.parametrize("activations", ["unquantized", "fp8"])
+@pytest.mark.parametrize("glu", [mxfp4.SwiGLU(), torch.mul], ids=["fused", "function"])
+def test_no_routing_needs_a_kernel_that_warming_hoppers_experts_left_out(built, glu, activations):
+    with stand_in_gpu() as loaded:
+        layer = mxfp4.nn.Experts(70, 1024, 256, glu=glu, activations=activations)
+        mxfp4.warm_up(layer, 700)
+        warmed = len(loaded)
+        assert {"experts_split_k", "experts_persistent"} <= {kernel.name for kernel in loaded}
+        for tokens, top_k in itertools.product((1, 2, 3, 5, 11, 90, 321, 700), (1, 3, 6, 8)):
+            x = torch.zeros(tokens, 1024, dtype=torch.bfloat16)
+            layer(x, x[:, :top_k].int(), x[:, :top_k].float())
+    assert len(loaded) == warmed

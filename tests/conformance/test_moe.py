@@ -5,6 +5,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends import BACKENDS
+from mxfp4._backends.moe import Layer
 from mxfp4._ops import grouped
 from tests.experts import CONTRACT, GPT_OSS, Mixture, assert_close, gelu_gate
 from tests.support import ALL_MODES, FLOATS, relative_error
@@ -136,8 +137,10 @@ def test_moe_takes_any_leading_shape_and_strides(target, glu):
 def test_moe_works_through_a_long_batch_in_pieces(target, glu, monkeypatch):
     layer = mixture(target, glu=glu)
     monkeypatch.setattr(grouped, "SCRATCH_BYTES", 20_000)
-    assert grouped.piece_tokens(layer.pack()._down, 2) == 4
-    check(target, layer, *layer.inputs(11))
+    x, ids, weights = layer.inputs(11)
+    described = Layer.of(layer.pack(), "unquantized", "even")
+    assert 1 < grouped.piece_tokens(described, x, ids, target.backend) <= 4
+    check(target, layer, x, ids, weights)
 
 
 @pytest.mark.parametrize("activations", ALL_MODES)

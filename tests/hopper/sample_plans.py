@@ -38,6 +38,17 @@ SAMPLE_PLANS = {
     "persistent-small-16": (PersistentPlan(2, 96, 128, 2), (150, 296, 1120)),
 }
 
+# A SortedPlan's first fields.
+EXPERT_TILINGS = [
+    (2, (32, 16, 2)),
+    (2, (64, 16, 2)),
+    (2, (64, 64, 1)),
+    (2, (256, 32, 1)),
+    (1, (128, 32, 1)),
+    (1, (144, 48, 1)),
+    (1, (192, 32, 1)),
+]
+
 
 def sample(name, **options):
     """A plan, and a product for it."""

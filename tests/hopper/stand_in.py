@@ -22,6 +22,8 @@ class _HopperOnCpu(Hopper):
     def is_proven(self, chip):
         return True
 
+    experts_are_proven = is_proven
+
 
 @contextlib.contextmanager
 def stand_in_gpu():
@@ -42,5 +44,6 @@ def stand_in_gpu():
         patch.setattr(build, "function", function)
         patch.setattr(cuda_driver, "launcher", launcher)
         patch.setattr(gpu, "current_stream", lambda index: 0)
-        patch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
+        for module in "mxfp4._ops.linear", "mxfp4._ops.moe":
+            patch.setattr(sys.modules[module], "_prepared", {})
         yield loaded

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Mix, Moe
+from mxfp4._backends.moe import Mix, Moe, unfused_pick_bytes
 from mxfp4._core.errors import RejectedBuildError
 from mxfp4._core.format import Rule
 from mxfp4._core.integers import next_power_of_two
@@ -78,9 +78,14 @@ class Backend(ABC):
     def moe_kernels(self, moe: Moe) -> tuple[Kernel, ...]:
         """What `prepare_moe` would build.
 
-        They may follow the next power of two of the picks' number, but not top_k or the ids' type.
+        They may follow the next power of two of the picks' number. Up to `FEW_PICKS`, they may
+        follow that of top_k too. They never follow the ids' type.
         """
         return ()
+
+    def pick_scratch_bytes(self, moe: Moe) -> int:
+        """The most that each pick adds to a whole layer's scratch memory."""
+        return unfused_pick_bytes(hidden=moe.first.k, intermediate=moe.first.n // 2)
 
     def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         """`quantize` of the rotated x. A back end whose quantiser can rotate overrides this."""

@@ -45,6 +45,10 @@ class CheckedBackend(Backend):
         """Whether the tests have passed on such hardware with this compiler, which waives it."""
         return False
 
+    def experts_are_proven(self, chip: Any) -> bool:
+        """The same, for the check of its kernels for experts."""
+        return False
+
     @abstractmethod
     def chip(self, device: torch.device) -> Any:
         """What plans depend on, such as the number of SMs."""
@@ -84,8 +88,9 @@ class CheckedBackend(Backend):
         raise NotImplementedError
 
     def prepare_moe(self, moe: Moe) -> Mix:
-        # No kernel for experts has run on real hardware, so `is_proven` does not waive this check.
         device, mode = moe.first.device, moe.first.x.format
+        if self.experts_are_proven(self.chip(device)):
+            return self.prepare_moe_unchecked(moe)
         if (device, mode) not in self._objections and _is_capturing(device):
             raise PostponedError("its experts must be called once before a graph is captured")
         faults = moe_faults(self.prepare_moe_unchecked, self.layout, device, mode)

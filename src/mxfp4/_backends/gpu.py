@@ -67,8 +67,8 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
     def load(self, launches: Iterable[Launch], gpu: int) -> Start:
         """The launcher's `Loader`."""
 
-    def moe_program(self, moe: Moe, chip: Chip) -> Program:
-        """For a back end that `runs_experts`. Its parameters are `MOE_VALUES`."""
+    def moe_programs(self, moe: Moe, chip: Chip) -> Iterator[Program]:
+        """For a back end that `runs_experts`, as `ranked`. Their parameters are `MOE_VALUES`."""
         raise NotImplementedError
 
     def gpu_index(self, device: torch.device) -> int:
@@ -85,7 +85,8 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         return self.program(gemm, plan, self.chip(gemm.device)).kernels
 
     def moe_kernels(self, moe: Moe) -> tuple[Kernel, ...]:
-        return self.moe_program(moe, self.chip(moe.first.device)).kernels
+        kernels = self.likely_kernels(moe, self.chip(moe.first.device))
+        return kernels or self.stand_in.moe_kernels(moe)
 
     def first_use_kernels(self, device: torch.device) -> tuple[Kernel, ...]:
         return self.trial_kernels(self.chip(device))
@@ -102,21 +103,19 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         programs = (self.quantize_program(t, 1, BLOCK, "even", chip) for t in FLOAT_DTYPES)
         return tuple(kernel for program in programs for kernel in program.kernels)
 
-    def likely_kernels(self, gemm: Gemm, chip: Chip) -> tuple[Kernel, ...]:
+    def _programs(self, call: Gemm | Moe, chip: Chip) -> Iterator[Program]:
+        if isinstance(call, Moe):
+            return self.moe_programs(call, chip)
+        return (self.program(call, plan, chip) for plan in self.ranked(call, chip))
+
+    def likely_kernels(self, call: Gemm | Moe, chip: Chip) -> tuple[Kernel, ...]:
         """Those of the default plan on such a chip."""
-        plan = next(iter(self.ranked(gemm, chip)), None)
-        return () if plan is None else self.program(gemm, plan, chip).kernels
+        program = next(self._programs(call, chip), None)
+        return program.kernels if program else ()
 
-    def built_program(self, gemm: Gemm, chip: Chip) -> Program | None:
+    def built_program(self, call: Gemm | Moe, chip: Chip) -> Program | None:
         """Builds what `prepare` would on such a chip, with no GPU. None if that is not for us."""
-
-        def build(plan: Any) -> Program:
-            program = self.program(gemm, plan, chip)
-            for kernel in program.kernels:
-                kernel.build()
-            return program
-
-        return first_accepted(self.ranked(gemm, chip), build)
+        return first_accepted(self._programs(call, chip), Program.built)
 
     def prepare_unchecked(self, gemm: Gemm, plan: Any) -> Multiply:
         if isinstance(plan, OnlyPlan):
@@ -159,7 +158,10 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
 
     def prepare_moe_unchecked(self, moe: Moe) -> Mix:
         device = moe.first.device
-        run = self._bind(self.moe_program(moe, self.chip(device)), device, MOE_VALUES)
+        programs = self.moe_programs(moe, self.chip(device))
+        run = first_accepted(programs, lambda program: self._bind(program, device, MOE_VALUES))
+        if not run:
+            return self.stand_in.prepare_moe(moe)
 
         def mix(
             x: Tensor, stacks: Sequence[Stack], ids: Tensor, weights: Tensor | None, out: Tensor

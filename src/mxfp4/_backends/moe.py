@@ -28,6 +28,16 @@ MOE_VALUES = (
     *("x", "ids", "routing_weights", "out"),
     *(f"{part}_{product}" for product in (0, 1) for part in ("codes", "scales", "bias")),
 )
+FEW_PICKS = 32  # see `Backend.moe_kernels`
+
+# For each value of a pick. H's are for the rotated and quantised input and the float32 output, and
+# I's for the gate's inputs and what is made of its output.
+_SCRATCH_PER_HIDDEN, _SCRATCH_PER_INTERMEDIATE = 12, 20
+
+
+def unfused_pick_bytes(hidden: int, intermediate: int) -> int:
+    """The most scratch memory that a pick takes, even where every step keeps its result."""
+    return hidden * _SCRATCH_PER_HIDDEN + intermediate * _SCRATCH_PER_INTERMEDIATE
 
 
 @dataclass(frozen=True)

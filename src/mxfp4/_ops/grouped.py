@@ -8,24 +8,33 @@ from torch import Tensor
 
 from mxfp4._backends import first_that_builds, moe_candidates
 from mxfp4._backends.base import Backend
-from mxfp4._backends.moe import Mix, Moe, describe_product
+from mxfp4._backends.moe import (
+    Layer,
+    Mix,
+    Moe,
+    describe_layer,
+    describe_product,
+    unfused_pick_bytes,
+)
 from mxfp4._core.errors import BuildError, PostponedError
-from mxfp4._core.experts import Stack, stack_of
+from mxfp4._core.experts import Stack, SwiGLU, stack_of
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.memory import dense
 from mxfp4._ops import checks
 
 # Longer batches are worked through in pieces.
 SCRATCH_BYTES = 1 << 29
-# No back end takes more than these for each value of a pick. H's are for the rotated and quantised
-# input and the float32 output, and I's for the gate's inputs and what is made of its output.
-_SCRATCH_PER_HIDDEN, _SCRATCH_PER_INTERMEDIATE = 12, 20
 
 
-def piece_tokens(down: Stack, top_k: int) -> int:
-    _, hidden, intermediate = down.shape
-    pick_bytes = hidden * _SCRATCH_PER_HIDDEN + intermediate * _SCRATCH_PER_INTERMEDIATE
-    return max(1, SCRATCH_BYTES // (top_k * pick_bytes))
+def piece_tokens(layer: Layer, x: Tensor, ids: Tensor, backend: Backend | str | None) -> int:
+    """The most tokens in a piece. Only the tensors' types and top_k matter."""
+    if not isinstance(backend, Backend):
+        backend = moe_candidates(backend, x.device)[0]
+    if type(layer.glu) is SwiGLU:
+        pick_bytes = backend.pick_scratch_bytes(describe_layer(layer, x, ids, x))
+    else:
+        pick_bytes = unfused_pick_bytes(*layer.down.shape[1:])
+    return max(1, SCRATCH_BYTES // (ids.shape[1] * pick_bytes))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -21,7 +21,7 @@ _MOST_VARIANTS = 8
 
 # What recognises a call's tensors, what allocates its result, and what multiplies. Plain tuples
 # unpack faster than named ones.
-_PreparedCall = tuple[Callable[[tuple[Tensor, ...]], bool], Callable[[], Tensor], Multiply, Gemm]
+_PreparedCall = tuple[routing.Recognizer, Callable[[], Tensor], Multiply, Gemm]
 
 
 # Checks and plans never depend on a tensor's contents, so each kind of call pays for them once.

@@ -28,7 +28,7 @@ _MOST_PREPARED_CALLS = 4096
 
 
 class _PreparedCall(NamedTuple):
-    recognizes: Callable[[tuple[Tensor, ...]], bool]
+    recognizes: routing.Recognizer
     new_out: Callable[[], Tensor]
     mix: Mix
 
@@ -126,7 +126,7 @@ def mix(
 def _remember(key: object, layer: Layer, tensors: tuple[Tensor, ...], backend: str | None) -> None:
     """Prepares for later calls like this one, if its tensors can go to the back end as they are."""
     x, ids, weights, *_ = tensors
-    if x.ndim != 2 or not ids.numel() or len(x) > grouped.piece_tokens(layer.down, ids.shape[1]):
+    if x.ndim != 2 or not ids.numel() or len(x) > grouped.piece_tokens(layer, x, ids, backend):
         return
     if not all(tensor.is_contiguous() for tensor in tensors):
         return
@@ -186,7 +186,7 @@ def _in_pieces(
     if not ids.numel():
         out.zero_()
         return
-    step = grouped.piece_tokens(layer.down, ids.shape[1])
+    step = grouped.piece_tokens(layer, x, ids, backend)
     whole = x, ids, weights, out
     pieces = [whole] if len(x) <= step else zip(*(torch.split(t, step) for t in whole), strict=True)
     for x, ids, weights, out in pieces:

@@ -13,13 +13,15 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, _len_torch_dispatch_stack
+from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from mxfp4._core.memory import check_memory, extent, is_wrapper
 from mxfp4._ops.checks import wants_gradient
 from mxfp4._runtime.torch_internals import tensor_guard
+
+Recognizer = Callable[[tuple[Tensor, ...]], bool]  # of as many as it was made from
 
 # A call for which torch's dispatcher has one of these keys must pass through it.
 _DISPATCHED_KEYS = (
@@ -63,21 +65,27 @@ def needs_operator(tensors: Mapping[str, object]) -> bool:
     return any(map(keys.has, _DISPATCHED_KEYS)) or any(map(wants_gradient, tensors.values()))
 
 
-def recognizer(tensors: tuple[Tensor, ...]) -> Callable[[tuple[Tensor, ...]], bool]:
+def recognizer(tensors: tuple[Tensor, ...]) -> Recognizer:
     """A test for tensors that can go directly to a kernel because these have, and are like them.
 
     It compares classes, types, devices, sizes, strides and dispatch keys, the thread's included.
     """
-    are_alike, extents = tensor_guard(*tensors), tuple(enumerate(map(extent, tensors)))
-    requires_grad = any(tensor.requires_grad for tensor in tensors)
-
-    def recognizes(others: tuple[Tensor, ...]) -> bool:
-        # The guard is blind to dispatch modes and to tangents.
-        if not are_alike(*others) or _len_torch_dispatch_stack() or forward_ad._current_level >= 0:
-            return False
-        for index, nbytes in extents:
-            if others[index].untyped_storage().nbytes() < nbytes:
-                return False
-        return not (requires_grad and torch.is_grad_enabled())
-
+    # The guard is blind to dispatch modes and to tangents. A loop would cost every eager call.
+    conditions = [
+        "are_alike(*tensors)",
+        "not (count_modes() or forward_ad._current_level >= 0)",
+        *(
+            f"tensors[{index}].untyped_storage().nbytes() >= {extent(tensor)}"
+            for index, tensor in enumerate(tensors)
+        ),
+    ]
+    if any(tensor.requires_grad for tensor in tensors):
+        conditions.append("not is_grad_enabled()")
+    scope = {
+        "are_alike": tensor_guard(*tensors),
+        "count_modes": torch._C._len_torch_dispatch_stack,
+        "forward_ad": forward_ad,
+        "is_grad_enabled": torch.is_grad_enabled,
+    }
+    recognizes: Recognizer = eval(f"lambda tensors: {' and '.join(conditions)}", scope)
     return recognizes

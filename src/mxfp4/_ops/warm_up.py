@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from mxfp4._backends import candidates, moe_candidates
+from mxfp4._backends.base import Backend
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Layer, Moe, describe_layer, describe_product
+from mxfp4._backends.moe import FEW_PICKS, Layer, Moe, describe_layer, describe_product
 from mxfp4._backends.tuning import dispatch
 from mxfp4._core.experts import SwiGLU
 from mxfp4._core.format import FLOAT_DTYPES
@@ -25,14 +27,28 @@ def _at_each_batch_size(largest: Gemm) -> Iterator[Gemm]:
         yield replace(largest, m=m)
 
 
-def moe_calls(layer: Layer, dtype: torch.dtype, max_tokens: int) -> Iterator[Moe]:
+def _ids(tokens: int, top_k: int) -> Tensor:
+    return torch.empty((tokens, top_k), dtype=torch.int64, device="meta")
+
+
+def _routings(most_picks: int) -> Iterator[Tensor]:
+    """Ids of each shape that `Backend.moe_kernels` may tell apart."""
+    for power in range(next_power_of_two(most_picks).bit_length()):
+        picks = 1 << power
+        for top_k_power in range(power + 1 if picks <= FEW_PICKS else 1):
+            yield _ids(picks >> top_k_power, 1 << top_k_power)
+
+
+def moe_calls(
+    layer: Layer, dtype: torch.dtype, max_tokens: int, backend: Backend | None = None
+) -> Iterator[Moe]:
     """Calls that between them need every kernel that the layer can, whatever its routing is."""
     gate_up, down, _, glu, activations, rule = layer
     experts, device = down.shape[0], down.codes.device
-    most_picks = min(max_tokens * experts, max(experts, grouped.piece_tokens(down, 1)))
     x = torch.empty(0, dtype=dtype, device=device)
-    for power in range(next_power_of_two(most_picks).bit_length()):
-        ids = torch.empty((1 << power, 1), dtype=torch.int64, device="meta")
+    # With a larger top_k, the picks share more of a piece's memory, so it may hold more of them.
+    most_tokens = grouped.piece_tokens(layer, x, _ids(1, experts), backend) + 1
+    for ids in _routings(min(max_tokens, most_tokens) * experts):
         if type(glu) is SwiGLU:
             yield from (describe_layer(layer, x, ids, ids.to(kind)) for kind in FLOAT_DTYPES)
         else:

@@ -64,5 +64,10 @@ class Program(NamedTuple):
     def scratch_bytes(self) -> int:
         return sum(self.scratch.values())
 
+    def built(self) -> "Program":
+        for kernel in self.kernels:
+            kernel.build()
+        return self
+
     def then(self, other: "Program") -> "Program":
         return Program(self.launches + other.launches, self.scratch | other.scratch)

@@ -7,9 +7,10 @@ import torch
 
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import GpuBackend
-from mxfp4._backends.hopper import build, conversions, planner
+from mxfp4._backends.hopper import build, conversions, expert_planner, planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, Plan, SplitKPlan
+from mxfp4._backends.moe import Moe
 from mxfp4._core.format import Rule
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._runtime import cuda_driver, nvrtc
@@ -19,6 +20,7 @@ from mxfp4._runtime.program import Launch, Program
 _CAPABILITY = (9, 0)
 # The releases of NVRTC whose builds have passed the tests on real hardware.
 _PROVEN_COMPILERS = ("12.8", "13.0")
+_PROVEN_EXPERT_COMPILERS = ("13.0",)
 
 # Each main loop and each staging kernel. ptxas once miscompiled the largest tile on a short K.
 _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
@@ -41,6 +43,7 @@ class Hopper(GpuBackend[int]):
     layout = SHUFFLED
     status = "run and timed on an H100"
     targets: ClassVar = {"sm_90": H100_SMS, "sm_90a": H100_SMS}
+    runs_experts = True
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -53,6 +56,9 @@ class Hopper(GpuBackend[int]):
     def is_proven(self, chip: int) -> bool:
         return nvrtc.version() in _PROVEN_COMPILERS
 
+    def experts_are_proven(self, chip: int) -> bool:
+        return nvrtc.version() in _PROVEN_EXPERT_COMPILERS
+
     def chip(self, device: torch.device) -> int:
         return torch.cuda.get_device_properties(device).multi_processor_count
 
@@ -61,6 +67,12 @@ class Hopper(GpuBackend[int]):
 
     def program(self, gemm: Gemm, plan: Plan, chip: int) -> Program:
         return conversions.shuffle_program(gemm).then(plan.program(gemm))
+
+    def moe_programs(self, moe: Moe, chip: int) -> Iterator[Program]:
+        return (plan.program(moe) for plan in expert_planner.ranked(moe, chip))
+
+    def pick_scratch_bytes(self, moe: Moe) -> int:
+        return expert_planner.pick_scratch_bytes(moe) or self.stand_in.pick_scratch_bytes(moe)
 
     def quantize_program(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: int

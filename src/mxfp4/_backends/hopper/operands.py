@@ -10,7 +10,8 @@ from mxfp4._runtime.program import Arguments
 STAGED = "staged"
 SHUFFLED_WEIGHT = "shuffled_codes", "shuffled_scales"
 
-_ACTIVATIONS = "QQIII4x"
+ACTIVATIONS_FORMAT = "QQIII4x"
+OPERANDS_FORMAT = f"{ACTIVATIONS_FORMAT} QQ QQ QIII4x III4x"
 
 
 class Staging(NamedTuple):
@@ -27,26 +28,32 @@ class Schedule(NamedTuple):
 
 
 _UNSTAGED, _UNSCHEDULED = Staging(), Schedule()
+_X = "x", "x_scales", "row_bytes"
 
 
-def _activations(tokens: int, float32_carry: int) -> tuple[int | str, ...]:
+def _carry_pair(float32_carry: int) -> int:
     carry = float32_carry >> 16  # for a bf16 value
-    return "x", "x_scales", "row_bytes", tokens, carry << 16 | carry
+    return carry << 16 | carry
+
+
+def rule_carry(gemm: Gemm) -> int:
+    # The floor rule leaves values that are MXFP4 already as they are.
+    return _carry_pair(
+        FP8_CARRY if gemm.x.format == "fp8" else RULE_CARRIES[gemm.x.rule or "floor"]
+    )
 
 
 def gemm_operands(
     gemm: Gemm, staging: Staging = _UNSTAGED, schedule: Schedule = _UNSCHEDULED
 ) -> Arguments:
-    # The floor rule leaves values that are MXFP4 already as they are.
-    carry = FP8_CARRY if gemm.x.format == "fp8" else RULE_CARRIES[gemm.x.rule or "floor"]
     weight = ("codes", "scales") if gemm.weight.is_shuffled else SHUFFLED_WEIGHT
-    values = *_activations(gemm.m, carry), *weight, "out", "bias", *staging, *schedule
-    return Arguments(values, f"={_ACTIVATIONS} QQ QQ QIII4x III4x")
+    values = *_X, gemm.m, rule_carry(gemm), *weight, "out", "bias", *staging, *schedule
+    return Arguments(values, f"={OPERANDS_FORMAT}")
 
 
 def quantize_operands(rows: int, k: int, rule: Rule) -> Arguments:
-    values = *_activations(rows, RULE_CARRIES[rule]), "codes", "scales", k // BLOCK
-    return Arguments(values, f"={_ACTIVATIONS} QQ I4x")
+    values = *_X, rows, _carry_pair(RULE_CARRIES[rule]), "codes", "scales", k // BLOCK
+    return Arguments(values, f"={ACTIVATIONS_FORMAT} QQ I4x")
 
 
 def shuffle_operands(n: int, k: int) -> Arguments:

@@ -14,6 +14,7 @@ from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once,
 from mxfp4._backends.hopper.launches import WARP, is_launchable
 from mxfp4._backends.hopper.plans import (
     MOST_WARPGROUPS,
+    PERSISTENT_FEATURES,
     SM_REGISTERS,
     WARPGROUP_FEATURES,
     WARPGROUP_THREADS,
@@ -49,7 +50,6 @@ _MOST_FUSED_LANE_VALUES = 96  # activations wait in registers to be quantised
 
 _PERSISTENT_TOKENS = (64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)
 _PERSISTENT_CLUSTERS = (1, 2, 3, 4)
-_PERSISTENT_FEATURES = 128
 _LEAST_PERSISTENT_TOKENS = 48
 # Beyond this gemm_split_k is not expected to win, and costing it would hold up each new M.
 _MOST_SPLIT_K_OUTPUTS = 1 << 22
@@ -114,7 +114,7 @@ def _with_memory(
 
 
 @functools.lru_cache(maxsize=256)
-def _split_k_candidates(value_bytes: int, covering: int, k: int) -> tuple[SplitKPlan, ...]:
+def split_k_candidates(value_bytes: int, covering: int, k: int) -> tuple[SplitKPlan, ...]:
     groups = range(1, MOST_WARPGROUPS + 1)
     plans: list[SplitKPlan] = []
     for fused, tokens, across, cta_splits, cluster in itertools.product(
@@ -134,7 +134,7 @@ def _persistent_candidates(value_bytes: int, k: int, sms: int) -> tuple[Persiste
         PersistentPlan(
             value_bytes,
             tokens,
-            _PERSISTENT_FEATURES,
+            PERSISTENT_FEATURES,
             clusters_at_once(cluster, sms) * cluster,
             cluster,
         )
@@ -147,7 +147,7 @@ def tiled_candidates(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iter
     persists = m >= _LEAST_PERSISTENT_TOKENS and k <= LONGEST_PER_TOKEN_SCALES_K
     if not persists or tuning_bucket(m) * n <= _MOST_SPLIT_K_OUTPUTS:
         covering = next((tokens for tokens in _SPLIT_K_TOKENS if tokens >= m), _SPLIT_K_TOKENS[-1])
-        yield from _split_k_candidates(value_bytes, covering, k)
+        yield from split_k_candidates(value_bytes, covering, k)
     if persists:
         yield from _persistent_candidates(value_bytes, k, sms)
 
@@ -194,7 +194,7 @@ def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iterato
     yield from sorted(others, key=_timer(value_bytes, m, n, k, sms))
 
 
-def _tile_value_bytes(gemm: Gemm) -> int | None:
+def tile_value_bytes(gemm: Gemm) -> int | None:
     """None if only the exact kernel will do."""
     is_exact = gemm.epilogue.out_dtype == torch.float32 and not gemm.epilogue.is_partial
     # The way that the FP8 cores sum would show in W4A4's float32 output.
@@ -220,7 +220,7 @@ def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:
 def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
     """Every plan that can run the product, the default first, and then the expected fastest."""
     sizes = planning_bucket(gemm.m), gemm.n, gemm.k, sms
-    if value_bytes := _tile_value_bytes(gemm):
+    if value_bytes := tile_value_bytes(gemm):
         for plan in _ranked_tiled(value_bytes, *sizes):
             program = plan.program(gemm)
             fits = program.scratch_bytes <= 2 * gemm.m * gemm.k + _SPARE_SCRATCH_BYTES

@@ -21,11 +21,12 @@ from mxfp4._backends.hopper.staging import (
     Tiles,
 )
 from mxfp4._core.integers import ceil_div, round_up
-from mxfp4._runtime.program import Launch, Program
+from mxfp4._runtime.program import Arguments, Launch, Program
 
 WARPGROUP_THREADS = 128
 WARPGROUP_FEATURES = 64
 MOST_WARPGROUPS = 4  # in a CTA of gemm_split_k
+PERSISTENT_FEATURES = 128
 SM_REGISTERS = 65536
 
 # These mirror the kernels' constants. The kernels assert that their shared memory fits ours.
@@ -74,7 +75,7 @@ class ExactPlan:
 
 @dataclass(frozen=True)
 class SplitKPlan:
-    """gemm_split_k.cu, which draws how a tile is shared out."""
+    """gemm_split_k.cu. split_k.cuh draws how a tile is shared out."""
 
     value_bytes: int  # as in Tiles
     tokens: int  # a fused plan may have fewer than the 8 of the smallest tile
@@ -144,10 +145,20 @@ class SplitKPlan:
         # The staging kernel's loads and stores would have to queue behind any more.
         return 0 if self.per_token_scales else 1
 
-    def program(self, gemm: Gemm) -> Program:
-        shared_bytes = self.shared_bytes(gemm.k)
+    def launch(
+        self,
+        name: str,
+        gemm: Gemm,
+        operands: Arguments,
+        grid: tuple[int, int, int],
+        summed_products: int,
+        **macros: int | str,
+    ) -> Launch:
+        """Of a kernel that is built on split_k.cuh."""
+        shared_bytes = self.shared_bytes(summed_products * round_up(gemm.k, K_BLOCK))
         kernel = CudaKernel.of(
-            "gemm_split_k",
+            name,
+            summed_products=summed_products,
             fused=self.fused,
             live_tokens=self.tokens,
             per_token_scales=self.per_token_scales,
@@ -162,16 +173,60 @@ class SplitKPlan:
             cores=self.tiles.cores(gemm),
             tokens=self.tiles.tokens,
             **operand_macros(gemm),
+            **macros,
         )
+        return Launch(kernel, operands, grid, self.warps * WARP, shared_bytes, self.cluster_blocks)
+
+    def program(self, gemm: Gemm) -> Program:
         token_tiles = ceil_div(gemm.m, self.tokens)
         groups = ceil_div(token_tiles, _RASTER_GROUP_TILES)
         group_ctas = ceil_div(token_tiles, groups) * self.cluster_blocks
         grid = group_ctas, ceil_div(gemm.n, self.features), groups
         launches, scratch = ((), {}) if self.fused else self.tiles.program(gemm)
         operands = launches[0].arguments if launches else gemm_operands(gemm)
-        threads = self.warps * WARP
-        launch = Launch(kernel, operands, grid, threads, shared_bytes, self.cluster_blocks)
-        return Program((*launches, launch), scratch)
+        return Program((*launches, self.launch("gemm_split_k", gemm, operands, grid, 1)), scratch)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """A persistent kernel's shared memory: stage_ring.cuh's stages, other things, and tables."""
+
+    tiles: Tiles
+    features: int
+    most_bytes: int
+    other_bytes: int
+
+    @property
+    def _stage_bytes(self) -> int:
+        weights = self.features // WARP_TILE * (_WARP_TILE_K_BLOCK_BYTES + _WARP_TILE_SCALE_BYTES)
+        return self.tiles.padded_bytes() + weights + _BARRIER_BYTES
+
+    def _bytes_with(self, stages: int) -> int:
+        before_tables = stages * self._stage_bytes + self.other_bytes
+        return round_up(before_tables, _WEIGHT_TABLE_BYTES) + _WEIGHT_TABLES_BYTES
+
+    @functools.cached_property
+    def stages(self) -> int:
+        counts = range(_MOST_PERSISTENT_STAGES, 0, -1)
+        most = next(count for count in counts if self._bytes_with(count) <= self.most_bytes)
+        if self.tiles.value_bytes == 2:
+            return most
+        # E4M3 k-blocks take turns in two sets of registers. Large tiles gain nothing from a deep
+        # ring, and their loop is shorter with a shallow one.
+        return most - most % 2 if self.tiles.tokens <= MOST_WHOLE_TILE_TOKENS else _SHALLOW_STAGES
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._bytes_with(self.stages)
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP_THREADS + self.features // WARP_TILE * WARP
+
+    def parked_bytes(self, gemm: Gemm, ctas: int) -> int:
+        """Only rescaled weights can leave sums to repair."""
+        rescales = self.tiles.cores(gemm) != "kBf16"
+        return rescales * ctas * self.tiles.tokens * self.features * _SUM_BYTES
 
 
 @dataclass(frozen=True)
@@ -188,21 +243,13 @@ class PersistentPlan:
     def tiles(self) -> Tiles:
         return Tiles(self.value_bytes, self.tokens, per_token_scales=self.value_bytes == 1)
 
-    @property
-    def _stage_bytes(self) -> int:
-        weights = self.features // WARP_TILE * (_WARP_TILE_K_BLOCK_BYTES + _WARP_TILE_SCALE_BYTES)
-        return self.tiles.padded_bytes() + weights + _BARRIER_BYTES
-
     @functools.cached_property
+    def _ring(self) -> Ring:
+        return Ring(self.tiles, self.features, CTA_SHARED_BYTES, other_bytes=_BARRIER_BYTES)
+
+    @property
     def stages(self) -> int:
-        # The receive buffer's barrier and the tables' alignment take up to one table more.
-        room = CTA_SHARED_BYTES - _WEIGHT_TABLES_BYTES - _WEIGHT_TABLE_BYTES
-        most = min(_MOST_PERSISTENT_STAGES, room // self._stage_bytes)
-        if self.value_bytes == 2:
-            return most
-        # E4M3 k-blocks take turns in two sets of registers. Large tiles gain nothing from a deep
-        # ring, and their loop is shorter with a shallow one.
-        return most - most % 2 if self.tokens <= MOST_WHOLE_TILE_TOKENS else _SHALLOW_STAGES
+        return self._ring.stages
 
     def split_grain(self, k: int) -> int:
         """Splits of K start at multiples of this many k-blocks. If that is all, none does.
@@ -247,9 +294,7 @@ class PersistentPlan:
         return Schedule(token_tiles, whole_tiles, ceil_div(1 << 31, last_group))
 
     def program(self, gemm: Gemm) -> Program:
-        cores = self.tiles.cores(gemm)
-        ring_bytes = round_up(self.stages * self._stage_bytes + _BARRIER_BYTES, _WEIGHT_TABLE_BYTES)
-        shared_bytes = ring_bytes + _WEIGHT_TABLES_BYTES
+        threads, shared_bytes = self._ring.threads, self._ring.shared_bytes
         kernel = CudaKernel.of(
             "gemm_persistent",
             features=self.features,
@@ -257,15 +302,13 @@ class PersistentPlan:
             stages=self.stages,
             split_grain=self.split_grain(gemm.k),
             shared_bytes=shared_bytes,
-            cores=cores,
+            cores=self.tiles.cores(gemm),
             tokens=self.tokens,
             **operand_macros(gemm),
         )
         wanted_ctas = self.output_tiles(gemm.m, gemm.n) * self.cluster_blocks
         grid = min(wanted_ctas, self.most_blocks), 1, 1
-        threads = WARPGROUP_THREADS + self.features // WARP_TILE * WARP
-        # Only rescaled weights can leave sums to repair.
-        parked_bytes = (cores != "kBf16") * grid[0] * self.tokens * self.features * _SUM_BYTES
+        parked_bytes = self._ring.parked_bytes(gemm, grid[0])
         (staging,), scratch = self.tiles.program(gemm, self._schedule(gemm), parked_bytes)
         # CTAs of the two kernels never share an SM, so the first may take all its memory.
         staging = spread_over(staging, self.most_blocks)

@@ -15,19 +15,19 @@ K_BLOCK = 128
 WARP_TILE = 16
 FRAGMENT_TOKENS = 8
 _SWIZZLE_ATOM_BYTES = 1024
-_TOKEN_SCALE_BYTES = 4
+TOKEN_SCALE_BYTES = 4
 _WARP_TILE_MAX_SCALES_BYTES = 128
 _MAX_SCALE_WARP_TILES, _MAX_SCALE_SPLITS = 2, 4
-_LANE_VALUES = 16
+LANE_VALUES = 16
 
 _TILE_WARPS = 8
 # Few tokens are staged soonest by many warps, each with one trip along the row.
 _FEW_TOKENS = 1024
 _FEW_TOKENS_WARPS, _MANY_TOKENS_WARPS = 16, 4
-_MOST_ROW_TRIPS = 4
+MOST_ROW_TRIPS = 4
 _MOST_CTA_WARPS = 32
 # stage_rows holds a token in one CTA's registers.
-LONGEST_PER_TOKEN_SCALES_K = _MOST_CTA_WARPS * WARP * _MOST_ROW_TRIPS * _LANE_VALUES
+LONGEST_PER_TOKEN_SCALES_K = _MOST_CTA_WARPS * WARP * MOST_ROW_TRIPS * LANE_VALUES
 # More would push the weights' beginning out of L2 again.
 _LARGEST_PREFETCH_BYTES = 24 << 20
 
@@ -47,9 +47,7 @@ class Tiles:
 
     @property
     def bytes(self) -> int:
-        return self.tokens * (
-            K_BLOCK + _TOKEN_SCALE_BYTES if self.value_bytes == 1 else 2 * K_BLOCK
-        )
+        return self.tokens * (K_BLOCK + TOKEN_SCALE_BYTES if self.value_bytes == 1 else 2 * K_BLOCK)
 
     def padded_bytes(self, count: int = 1) -> int:
         """In shared memory. Several need padding only once, with their token scales set apart."""
@@ -71,18 +69,18 @@ class Tiles:
 
         gemm_persistent gives its `schedule`, and the scratch memory that it may park sums in.
         """
-        tokens, warp_values = round_up(gemm.m, self.tokens), WARP * _LANE_VALUES
+        tokens, warp_values = round_up(gemm.m, self.tokens), WARP * LANE_VALUES
         if self.per_token_scales:
             trips = ceil_div(gemm.k, warp_values)
             wanted = _FEW_TOKENS_WARPS if gemm.m <= _FEW_TOKENS else _MANY_TOKENS_WARPS
-            warps = max(min(trips, wanted), ceil_div(trips, _MOST_ROW_TRIPS))
+            warps = max(min(trips, wanted), ceil_div(trips, MOST_ROW_TRIPS))
             name, ctas = "stage_rows", tokens
         else:
             name, warps = "stage_tiles", _TILE_WARPS
             ctas_along_k = ceil_div(gemm.k * FRAGMENT_TOKENS, warps * warp_values)
             ctas = tokens // FRAGMENT_TOKENS * ctas_along_k
         threads = warps * WARP
-        shared_bytes = warps * (warp_values * self.value_bytes + _TOKEN_SCALE_BYTES)
+        shared_bytes = warps * (warp_values * self.value_bytes + TOKEN_SCALE_BYTES)
         kernel = CudaKernel.of(name, threads=threads, cores=self.cores(gemm), **input_macros(gemm))
 
         max_scale_warps = ceil_div(gemm.n, _MAX_SCALE_WARP_TILES * WARP_TILE) * _MAX_SCALE_SPLITS

@@ -49,6 +49,9 @@ class Triton(GpuBackend[Chip]):
     def is_proven(self, chip: Chip) -> bool:
         return (chip.architecture, _triton_version()) in _PROVEN
 
+    def experts_are_proven(self, chip: Chip) -> bool:
+        return (chip.architecture, _triton_version()) in _PROVEN
+
     def chip(self, device: torch.device) -> Chip:
         return chip_of(device)
 
@@ -58,8 +61,8 @@ class Triton(GpuBackend[Chip]):
     def program(self, gemm: Gemm, plan: Plan, chip: Chip) -> Program:
         return plan.program(gemm, chip)
 
-    def moe_program(self, moe: Moe, chip: Chip) -> Program:
-        return moe_program(moe, chip)
+    def moe_programs(self, moe: Moe, chip: Chip) -> Iterator[Program]:
+        yield moe_program(moe, chip)
 
     def quantize_program(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip

@@ -1,6 +1,7 @@
 """Build a target's kernels into the kernel cache, or a folder. No GPU is needed."""
 
 import argparse
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import GpuBackend
+from mxfp4._backends.moe import Moe
 from mxfp4._core import extras
 from mxfp4._core.format import ACTIVATIONS, Activations
 from mxfp4._core.layouts import PLAIN
@@ -60,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _model_products(options: argparse.Namespace, backend: GpuBackend[Any]) -> list[Gemm]:
+def _model_products(options: argparse.Namespace, backend: GpuBackend[Any]) -> Iterator[Gemm | Moe]:
     if options.shapes:
         raise UsageError("give either --model or --shapes")
     if options.max_tokens < 1:
@@ -71,9 +73,10 @@ def _model_products(options: argparse.Namespace, backend: GpuBackend[Any]) -> li
     from mxfp4._integrations.transformers.source import Source
 
     source, most = Source(locate(options.model, None)), options.max_tokens
-    layers = layer_products(source, most, DTYPES.get(options.dtype), options.activations)
+    layers = layer_products(source, backend, most, DTYPES.get(options.dtype), options.activations)
     sizes = backend.batch_sizes(most)
-    return [replace(gemm, m=m) for gemm in dict.fromkeys(layers) for m in sizes]
+    for call in dict.fromkeys(layers):
+        yield from [call] if isinstance(call, Moe) else (replace(call, m=m) for m in sizes)
 
 
 def _shape_products(options: argparse.Namespace) -> list[Gemm]:
@@ -87,17 +90,17 @@ def _shape_products(options: argparse.Namespace) -> list[Gemm]:
     ]
 
 
-def _build(backend: GpuBackend[Any], target: str, gemms: list[Gemm]) -> list[Kernel]:
+def _build(backend: GpuBackend[Any], target: str, calls: Sequence[Gemm | Moe]) -> list[Kernel]:
     chip = backend.targets[target]
     # What a plain weight needs, beyond a packed one.
     plain, packed = (Gemm.dense(1, 32, 32, _GPU, layout) for layout in (PLAIN, backend.layout))
     kernels = [*backend.quantize_kernels(chip), *backend.trial_kernels(chip)]
     kernels += backend.likely_kernels(plain, chip)[: -len(backend.likely_kernels(packed, chip))]
-    seen = (as_seen_by(backend, gemm) for gemm in gemms)
-    by_kernels = {backend.likely_kernels(gemm, chip): gemm for gemm in seen}
+    seen = (call if isinstance(call, Moe) else as_seen_by(backend, call) for call in calls)
+    by_kernels = {backend.likely_kernels(call, chip): call for call in seen}
     fill_cache([*kernels, *(kernel for likely in by_kernels for kernel in likely)])
-    for gemm in by_kernels.values():
-        program = backend.built_program(gemm, chip)
+    for call in by_kernels.values():
+        program = backend.built_program(call, chip)
         kernels += program.kernels if program else ()
     return list(dict.fromkeys(kernels))
 
@@ -106,12 +109,12 @@ def run(options: argparse.Namespace) -> None:
     backend, out = _TARGETS[options.target], options.out
     if out and out.exists() and not out.is_dir():
         raise UsageError(f"--out {out} is a file; name a folder")
-    gemms = _model_products(options, backend) if options.model else _shape_products(options)
+    calls = list(_model_products(options, backend) if options.model else _shape_products(options))
     if out:
         out.mkdir(parents=True, exist_ok=True)
     else:
         cache.check_writable()
-    kernels = _build(backend, options.target, gemms)
+    kernels = _build(backend, options.target, calls)
     for kernel in kernels:
         code = kernel.build()
         if out:

@@ -1,4 +1,4 @@
-// The main loops of gemm_persistent's consumer warps. Each multiplies its warp tile (16 weight
+// The main loops of a persistent kernel's consumer warps. Each multiplies its warp tile (16 weight
 // rows) by a tile of tokens, over all of K or over its CTA's split of K.
 //
 // The FP8 tensor cores keep only 14 bits of a sum, so each k-block's sum is promoted: added to a
@@ -21,14 +21,18 @@ constexpr int part_tokens(int tokens, bool loops) {
   return kTunedCompiler && loops && Type::BIAS == Type::kNone ? 96 : 64;
 }
 
-template <int kTokens, int kCtaWarpTiles, int kStages>
+// It multiplies the first kTokens of the tokens that a stage has room for.
+template <typename Ring, int kTokens = Ring::kTileTokens>
 struct TileConsumer {
-  using Ring = StageRing<kTokens, kCtaWarpTiles, kStages>;
   using Position = typename Ring::Position;
+  static constexpr int kStages = Ring::kStageCount;
   static constexpr int kFragments = kTokens / kFragmentTokens;
   static constexpr bool kLoops = kNumKBlocks > kStages;
   static constexpr int kPartFragments = part_tokens(kTokens, kLoops) / kFragmentTokens;
   static constexpr bool kInPairs = kFormat == Format::kFp8;
+  // Keeping a 16-bit wgmma in flight from one k-block to the next takes some 20 registers, which a
+  // kernel for groups cannot spare.
+  static constexpr bool kOverlaps = !Ring::kGathers;
   static_assert(!kFp8Cores || kStages % 2 == 0, "k-blocks take turns in two sets of registers");
 
   Ring& ring;
@@ -39,7 +43,7 @@ struct TileConsumer {
 
   // The token scales are applied here. The caller must still apply the weights' dequant scales, and
   // release_last_stage().
-  void multiply(float4 (&sums)[kFragments]) const {
+  __forceinline__ void multiply(float4 (&sums)[kFragments]) const {
     clear(sums);
     // Double-buffered: one set is dequantised while wgmma reads the other.
     WeightFragments weight_fragments[2];
@@ -87,10 +91,13 @@ struct TileConsumer {
   // Where K is too short for a loop, ptxas 13.0 treats every part's `0 + part_sums` as one common
   // subexpression, though wgmma has written those registers in between. So each part gets a zero of
   // its own that ptxas cannot see through: a multiple of blockIdx.y, which is always 0.
+  // Likewise, it serialises the 16-bit loops of several widths if they start from one zero.
   static void clear(float4 (&sums)[kFragments]) {
+    constexpr bool kHidesZero = kFp8Cores ? !kLoops : Ring::kGathers;
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      const u32 bits = kFp8Cores && !kLoops ? blockIdx.y * (1 + fragment / kPartFragments) : 0;
+      const u32 multiple = kFp8Cores ? 1 + fragment / kPartFragments : kTokens;
+      const u32 bits = kHidesZero ? blockIdx.y * multiple : 0;
       const float zero = __uint_as_float(bits);
       sums[fragment] = {zero, zero, zero, zero};
     }
@@ -175,17 +182,24 @@ struct TileConsumer {
     }
   }
 
-  // The 16-bit tensor cores accumulate in float32 and need no promotion, so one wgmma group is
-  // always in flight.
+  // The 16-bit tensor cores accumulate in float32 and need no promotion.
   void multiply_16_bit(Position at, WeightKBlock& weights, WeightFragments (&weight_fragments)[2],
                        float4 (&sums)[kFragments]) const {
     ring.issue(sums, weight_fragments[0], at.stage, 0, true);
-    wgmma_await_all_but_one();
-    if (at.k_block() > 0) ring.release((at.stage + kStages - 1) % kStages);
+    if (kOverlaps) {
+      wgmma_await_all_but_one();
+      if (at.k_block() > 0) ring.release((at.stage + kStages - 1) % kStages);
+    }
     weights.dequantize(1, weight_fragments[1]);
-    ring.issue(sums, weight_fragments[1], at.stage, subtile_bytes(kTokens), true);
+    ring.issue(sums, weight_fragments[1], at.stage, subtile_bytes(Ring::kTileTokens), true);
     if (!is_last(at)) weights = take(at.next());
-    wgmma_await_all_but_one();
+    if (kOverlaps) {
+      wgmma_await_all_but_one();
+    } else {
+      wgmma_await(sums);
+      if (is_last(at)) return;
+      ring.release(at.stage);
+    }
     weights.dequantize(0, weight_fragments[0]);
   }
 };

@@ -80,7 +80,8 @@ struct WeightKBlock {
       }
     }
     if (kFor == Cores::kBf16 &&
-        __any_sync(kAllLanes, bf16[0].has_excess() || bf16[1].has_excess())) {
+        __builtin_expect(__any_sync(kAllLanes, bf16[0].has_excess() || bf16[1].has_excess()),
+                         false)) {
       const Pair even = bf16[0].excess(), odd = bf16[1].excess();
 #pragma unroll
       for (uint4& f : weight_fragments) {

@@ -97,8 +97,8 @@ struct WeightBlocks {
 // Adds the product over a range of k-blocks to the accumulator fragments of kRows warp tiles. The
 // tensor cores truncate their sums, so each k-block starts from zero and is added with proper
 // rounding.
-template <int kUnroll = 1, int kRows, int kFragments>
-inline void add_exact_product(const Operands& operands, u32 first_warp_tile, u32 first_token,
+template <int kUnroll = 1, typename SomeOperands, int kRows, int kFragments>
+inline void add_exact_product(const SomeOperands& operands, u32 first_warp_tile, u32 first_token,
                               u32 first_k_block, u32 end_k_block,
                               float4 (&sums)[kRows][kFragments]) {
   using Block = ActivationBlock;
@@ -111,8 +111,8 @@ inline void add_exact_product(const Operands& operands, u32 first_warp_tile, u32
     }
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      const Block x(operands.x, first_token + fragment * kFragmentTokens + quad_index(),
-                    WarpTile::own_block(k_block));
+      const u32 token = first_token + fragment * kFragmentTokens + quad_index();
+      const Block x(operands.x, operands.row_of(token), WarpTile::own_block(k_block));
       float significance = 1;
 #pragma unroll
       for (int term = 0; term < Block::kTerms; ++term, significance /= Block::kTermRatio) {

@@ -32,8 +32,8 @@ inline float4 finite_or(float4 fast, float4 exact) {
 
 // Recomputes the non-finite values in consecutive fragments of partial sums. `stored` is this
 // lane's part of the first.
-template <int kFragments = 1>
-inline void recompute_sums(const Operands& operands, u32 warp_tile, u32 first_token,
+template <int kFragments = 1, typename SomeOperands>
+inline void recompute_sums(const SomeOperands& operands, u32 warp_tile, u32 first_token,
                            u32 first_k_block, u32 end_k_block, float4* stored) {
   float4 exact[1][kFragments] = {};
   // A warp here often runs alone, so to hide latency it overlaps two k-blocks where registers

@@ -23,8 +23,8 @@ constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
 static_assert(FEATURES == kCtaWarpTiles * kWarpTileFeatures);
 
 using Scheduler = TileScheduler<kTokens, kCtaWarpTiles>;
-using Consumer = TileConsumer<kTokens, kCtaWarpTiles, kStages>;
-using Ring = Consumer::Ring;
+using Ring = StageRing<kTokens, kCtaWarpTiles, kStages>;
+using Consumer = TileConsumer<Ring>;
 using SplitSums = Exchange<kFragments, kCtaWarpTiles>;
 using Repair = TileRepair<kTokens, kCtaWarpTiles>;
 using GemmEpilogue = Epilogue<Type::OUTPUT, Type::BIAS>;

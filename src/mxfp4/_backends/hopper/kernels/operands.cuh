@@ -49,4 +49,7 @@ struct Operands {
   Output out;
   Staging staging;
   Schedule schedule;
+
+  // The row of x that holds a token.
+  u32 row_of(u32 token) const { return token; }
 };

@@ -143,6 +143,26 @@ inline u32 round_to_e5m2(float first, float second) {
   return result;
 }
 
+// ---- Floats ----
+
+#define FLOAT_OPERATION(name, instruction)                           \
+  inline float name(float a, float b) {                              \
+    float result;                                                    \
+    asm(instruction " %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b)); \
+    return result;                                                   \
+  }
+FLOAT_OPERATION(min_or_nan, "min.NaN.f32")
+FLOAT_OPERATION(max_or_nan, "max.NaN.f32")
+#undef FLOAT_OPERATION
+
+// 1 / (1 + 2^-x), to within a few units in the last place.
+inline float base_2_sigmoid(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-x));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+}
+
 // ---- Registers: a whole warpgroup hands them over ----
 
 template <int kLeft>
@@ -174,6 +194,17 @@ inline void prefetch_to_l2(const void* address, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 }
 
+// A CTA that loads the new count also sees all that the caller had stored or seen.
+inline void increment_release(u32* count) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(count) : "memory");
+}
+
+inline u32 load_acquire(const u32* count) {
+  u32 value;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
+}
+
 // ---- Shared memory ----
 
 inline Shared shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -187,6 +218,12 @@ inline T& shared_at(Shared address) {
 inline void copy_async_or_zero(Shared to, const void* from, bool copy) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                "r"(copy ? 16 : 0)
+               : "memory");
+}
+
+inline void copy_word_async_or_zero(Shared to, const void* from, bool copy) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from),
+               "r"(copy ? 4 : 0)
                : "memory");
 }
 

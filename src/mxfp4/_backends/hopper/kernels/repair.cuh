@@ -1,6 +1,6 @@
 // How gemm_persistent mends a tile's non-finite sums, before its epilogue sees them.
 //
-// The consumers park their sums in scratch memory, which frees their registers, and then:
+// The consumers park their sums (see parked_sums.cuh), and then:
 //
 // 1. Each half of the tile that has a wide token passes through the ring again, in bf16. The
 //    producers see the same marks as the consumers do, and need no message from them.
@@ -9,8 +9,7 @@
 // Finite sums come back as they were, so no token's result depends on its neighbours.
 #pragma once
 
-#include "fallback.cuh"
-#include "scheduler.cuh"
+#include "parked_sums.cuh"
 #include "scratch.cuh"
 
 // A token is marked if its token scale is NaN. In W4A4 it is then wide, and staged in bf16. In W4A8
@@ -65,39 +64,32 @@ struct Marks {
 template <int kTokens, int kWarps>
 class TileRepair {
   static constexpr int kFragments = kTokens / kFragmentTokens;
+  using Parked = ParkedSums<kTokens, kWarps>;
 
  public:
   TileRepair(const Operands& operands, u32 warp_tile_in_cta, u32 barrier)
       : operands_(operands), warp_(warp_tile_in_cta), barrier_(barrier) {}
 
-  bool any(bool flag) const { return uniform(sync_threads_or(barrier_, kWarps * kWarpSize, flag)); }
+  bool any(bool flag) const { return Parked::any(barrier_, flag); }
 
   template <typename Consumer>
   void run(const Tile& tile, const Consumer& consumer, float4 (&sums)[kFragments]) const {
-    float4* own = parked(warp_);
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) own[i * kWarpSize] = sums[i];
+    const Parked parked(parking_space(operands_, kTokens), warp_, barrier_);
+    parked.park(sums);
     const Marks<kTokens> marks(operands_, tile.token_tile);
+    auto is_settled = [&](u32 fragment, float4 s) { return marks.others_are_finite(fragment, s); };
     bool others_are_finite = true;
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) others_are_finite &= marks.others_are_finite(i, sums[i]);
-    if constexpr (kStagesWideTokens) redo_wide_tokens(tile, consumer, marks);
-    if (any(!others_are_finite)) recompute_the_rest(tile, marks);
-    sync_threads(barrier_, kWarps * kWarpSize);
-#pragma unroll
-    for (int i = 0; i < kFragments; ++i) sums[i] = own[i * kWarpSize];
+    for (int i = 0; i < kFragments; ++i) others_are_finite &= is_settled(i, sums[i]);
+    if constexpr (kStagesWideTokens) redo_wide_tokens(tile, consumer, marks, parked);
+    if (any(!others_are_finite)) parked.recompute(operands_, tile, is_settled);
+    parked.restore(sums);
   }
 
  private:
-  // This lane's part of a warp's first fragment.
-  float4* parked(u32 warp) const {
-    return reinterpret_cast<float4*>(parking_space(operands_, kTokens)) +
-           (blockIdx.x * kWarps + warp) * kFragments * kWarpSize + lane_index();
-  }
-
   template <typename Consumer>
-  void redo_wide_tokens(const Tile& tile, const Consumer& consumer,
-                        const Marks<kTokens>& marks) const {
+  void redo_wide_tokens(const Tile& tile, const Consumer& consumer, const Marks<kTokens>& marks,
+                        const Parked& parked) const {
 #pragma unroll 1
     for (u32 halves = halves_with_marks<kTokens>(operands_, tile.token_tile); halves;
          halves &= halves - 1) {
@@ -107,40 +99,7 @@ class TileRepair {
 #pragma unroll
       for (int i = 0; i < kFragments / 2; ++i) {
         const u32 fragment = half * (kFragments / 2) + i;
-        marks.copy(fragment, sums[i], parked(warp_)[fragment * kWarpSize]);
-      }
-    }
-  }
-
-  // A weight row that is too wide affects every fragment of one warp tile, so each warp takes a run
-  // of consecutive fragments from every warp tile.
-  void recompute_the_rest(const Tile& tile, const Marks<kTokens>& marks) const {
-    constexpr int kRun = ceil_div(kFragments, kWarps);
-    const u32 first_fragment = warp_ * kRun;
-    const u32 first_token = tile.token_tile * kTokens + first_fragment * kFragmentTokens;
-    const u32 first_k_block = tile.first_k_block, end_k_block = first_k_block + tile.k_blocks;
-#pragma unroll 1
-    for (u32 owner = 0; owner < kWarps; ++owner) {
-      const u32 warp_tile = tile.first_warp_tile + owner;
-      float4* run = parked(owner) + first_fragment * kWarpSize;
-      u32 pending = 0;
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) {
-        if (first_fragment + i >= kFragments) break;
-        pending |= !marks.others_are_finite(first_fragment + i, run[i * kWarpSize]) << i;
-      }
-      pending = __reduce_or_sync(kAllLanes, pending);
-      if (kRun > 1 && pending == (1 << kRun) - 1) {
-        // One call for the whole run loads and dequantises the weights only once.
-        recompute_sums<kRun>(operands_, warp_tile, first_token, first_k_block, end_k_block, run);
-        continue;
-      }
-#pragma unroll 1
-      for (int i = 0; i < kRun; ++i) {
-        if (pending >> i & 1) {
-          recompute_sums(operands_, warp_tile, first_token + i * kFragmentTokens, first_k_block,
-                         end_k_block, run + i * kWarpSize);
-        }
+        marks.copy(fragment, sums[i], parked.own(fragment));
       }
     }
   }

@@ -1,5 +1,5 @@
-// gemm_persistent's pipeline: a ring of stages in shared memory, and the producer warps that fill
-// it. A stage holds one k-block of everything that a tile of the output needs:
+// A persistent kernel's pipeline: a ring of stages in shared memory, and the producer warps that
+// fill it. A stage holds one k-block of everything that a tile of the output needs:
 //
 //     | activation tile | codes of warp tile 0, 1, ... | scale tile of warp tiles 0 and 1 | ...
 //
@@ -8,7 +8,9 @@
 
 #include "dequantize.cuh"
 
-template <int kTokens, int kCtaWarpTiles, int kStages>
+// With kGatherWarps, those warps copy the activations row by row (see gather.cuh). With none, one
+// warp copies whole tiles.
+template <int kTokens, int kCtaWarpTiles, int kStages, int kGatherWarps = 0>
 class StageRing {
   static constexpr int kCodes = padded_tile_bytes(kTokens);
   static constexpr int kScales = kCodes + kCtaWarpTiles * kWarpTileKBlockBytes;
@@ -16,6 +18,8 @@ class StageRing {
       round_up(kScales + kCtaWarpTiles / 2 * kScaleTileBytes, kSwizzleAtomBytes);
 
  public:
+  static constexpr int kTileTokens = kTokens, kStageCount = kStages;
+  static constexpr bool kGathers = kGatherWarps > 0;
   static constexpr int kStagesBytes = kStages * kStageBytes;
   static constexpr int kBytes = kStagesBytes + kStages * kBarrierBytes;
   static constexpr int kWeightWarps = 2;
@@ -28,7 +32,7 @@ class StageRing {
   // Warp 0 calls this.
   void init_barriers() const {
     if (lane_index() < kStages) {
-      init_barrier(full(lane_index()), kWeightWarps * kWarpSize + 1);
+      init_barrier(full(lane_index()), (kWeightWarps + kGatherWarps) * kWarpSize + !kGatherWarps);
       fence_barrier_init();
     }
     __syncwarp();
@@ -45,6 +49,14 @@ class StageRing {
     }
   };
 
+  // Where K fills half the ring or less, passes may take turns in its parts, so that the copies
+  // still run a whole ring ahead. Stages are then numbered from the start of the part. Every warp
+  // must call this after each pass, or none.
+  void move_to_next_part() {
+    if (2 * kNumKBlocks > kStages) return;
+    first_ = first_ + 2 * kNumKBlocks <= kStages ? first_ + kNumKBlocks : 0;
+  }
+
   // ---- For consumers ----
 
   // Only a tile's last stage has them.
@@ -54,13 +66,13 @@ class StageRing {
   template <Cores kOn = kCores, int kFragments>
   void issue(float4 (&sums)[kFragments], const WeightFragments& weights, u32 stage, u32 offset,
              bool accumulate) const {
-    issue_subtile_wgmmas<kOn>(sums, weights, base_, stage * kStageBytes + offset, accumulate);
+    issue_subtile_wgmmas<kOn>(sums, weights, tile(0), stage * kStageBytes + offset, accumulate);
   }
   void await_full(u32 stage) {
-    await_phase(full(stage), phases_ >> stage & 1);
-    phases_ ^= 1 << stage;
+    await_phase(full(stage), phases_ >> (first_ + stage) & 1);
+    phases_ ^= 1 << (first_ + stage);
   }
-  void release(u32 stage) const { arrive_threads(kFirstNamedBarrier + stage, kEmptyThreads); }
+  void release(u32 stage) const { arrive_threads(empty(stage), kEmptyThreads); }
 
   // Where a lane's weights lie in stage 0.
   struct Reader {
@@ -69,8 +81,8 @@ class StageRing {
 
   Reader reader(u32 warp_tile_in_cta) const {
     const Shared codes =
-        base_ + kCodes + warp_tile_in_cta * kWarpTileKBlockBytes + SharedWarpTile::read_offset();
-    const Shared scales = base_ + kScales + warp_tile_in_cta / 2 * kScaleTileBytes;
+        tile(0) + kCodes + warp_tile_in_cta * kWarpTileKBlockBytes + SharedWarpTile::read_offset();
+    const Shared scales = tile(0) + kScales + warp_tile_in_cta / 2 * kScaleTileBytes;
     return {{codes, codes ^ kBlockBytes}, scales + WarpTile::share_offset()};
   }
 
@@ -90,13 +102,23 @@ class StageRing {
 
   // ---- For producers ----
 
-  void await_empty(u32 stage) const { sync_threads(kFirstNamedBarrier + stage, kEmptyThreads); }
+  void await_empty(u32 stage) const { sync_threads(empty(stage), kEmptyThreads); }
 
   // Waits for the consumers' last release of each stage, so that no named barrier is left half
   // done.
   void drain() const {
 #pragma unroll
-    for (int stage = 0; stage < kStages; ++stage) await_empty(stage);
+    for (int stage = 0; stage < kStages; ++stage) StageRing(base_).await_empty(stage);
+  }
+
+  // Calls `copy(tile, is_last)` for each k-block in turn. It must use cp.async.
+  template <typename Copy>
+  void gather_activations(Copy copy) const {
+    for_each_position(kNumKBlocks, [&](Position at) {
+      await_empty(at.stage);
+      copy(tile(at.stage), at.k_block() == kNumKBlocks - 1);
+      arrive_after_copies(full(at.stage));
+    });
   }
 
   void copy_activations(const u8* tiles, u32 k_blocks) const {
@@ -164,10 +186,12 @@ class StageRing {
   }
 
  private:
-  static constexpr int kEmptyThreads = (kCtaWarpTiles + kWeightWarps + 1) * kWarpSize;
+  static constexpr int kEmptyThreads =
+      (kCtaWarpTiles + kWeightWarps + (kGatherWarps ? kGatherWarps : 1)) * kWarpSize;
 
-  Shared tile(u32 stage) const { return base_ + stage * kStageBytes; }
-  Shared full(u32 stage) const { return base_ + kStagesBytes + stage * kBarrierBytes; }
+  Shared tile(u32 stage) const { return base_ + (first_ + stage) * kStageBytes; }
+  Shared full(u32 stage) const { return base_ + kStagesBytes + (first_ + stage) * kBarrierBytes; }
+  int empty(u32 stage) const { return kFirstNamedBarrier + first_ + stage; }
 
   template <typename Action>
   static void for_each_position(u32 k_blocks, Action action) {
@@ -178,5 +202,6 @@ class StageRing {
   }
 
   Shared base_;
+  u32 first_ = 0;   // the first stage of the part in use
   u32 phases_ = 0;  // bit s is the next phase of stage s's mbarrier
 };

@@ -2,7 +2,7 @@
 // one token, so that all its k-blocks can share one token scale. For many tokens, loading a scale
 // for every k-block would cost the GEMM a quarter of its time.
 #include "activations.cuh"
-#include "scratch.cuh"
+#include "row_quantizer.cuh"
 
 constexpr int kThreads = THREADS;
 constexpr int kWarps = kThreads / kWarpSize;
@@ -90,25 +90,10 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   for (int iteration = 0; iteration < kIterations; ++iteration) {
     readers[iteration].read(vectors[iteration]);
   }
-  // An FP8 token has no block scales, and goes by its largest magnitude.
-  constexpr bool kIsFp8 = kFormat == Format::kFp8;
-  BlockScale scales[kIterations];
-  Pair largest = 0;
-#pragma unroll
-  for (int iteration = 0; iteration < kIterations; ++iteration) {
-    if (!kIsFp8) scales[iteration] = BlockScale::of(vectors[iteration], operands.x.rule_carry);
-    largest =
-        max(largest, kIsFp8 ? largest_magnitude(vectors[iteration]) : scales[iteration].exponent);
-  }
-  largest = max_across_cta(largest);
-  const Fp8Quantizer quantizer(largest, operands.x.rule_carry);
-  const ActivationRescale<GapLimit::kWithSubnormals> rescale(largest);
-  const float token_scale = kIsFp8 ? quantizer.token_scale() : rescale.token_scale();
+  const RowQuantizer<kIterations> quantizer(vectors, operands.x.rule_carry, max_across_cta);
+  const float token_scale = quantizer.token_scale();
   if constexpr (kStagesWideTokens) {
-    bool fits = true;
-#pragma unroll
-    for (const BlockScale& scale : scales) fits &= rescale.fits(scale);
-    if (!__syncthreads_and(fits)) return stage_wide_token(operands, token);
+    if (!__syncthreads_and(quantizer.fits())) return stage_wide_token(operands, token);
   }
 
 #pragma unroll
@@ -117,11 +102,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
               vector = first_vector(iteration) % kVectorsPerKBlock;
     if (!__any_sync(kAllLanes, is_inside(iteration))) break;
     u32 slots[kLaneVectors * kVectorSlots];
-    if (kIsFp8) {
-      quantizer.encode(vectors[iteration], slots);
-    } else {
-      rescale.encode(vectors[iteration], scales[iteration], slots);
-    }
+    quantizer.encode(iteration, vectors[iteration], slots);
     u8* tile = tiles + k_block * tile_bytes(staging.tile_tokens);
     store_rows(tile, staging.tile_tokens, token_in_tile, slots, shared_address(shared_memory),
                is_inside(iteration));

@@ -1,0 +1,246 @@
+"""The two ways to run experts, as pure functions.
+
+    unsorted:  experts_split_k -> experts_split_k
+    sorted:    stage_picks -> experts_persistent -> [stage_picks] -> experts_persistent -> sum_picks
+
+A product alone skips the middle of each.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+
+import torch
+
+from mxfp4._backends.gemm import Epilogue, Gemm
+from mxfp4._backends.gpu import TYPE_NAMES
+from mxfp4._backends.hopper import expert_operands as operands
+from mxfp4._backends.hopper.build import CudaKernel
+from mxfp4._backends.hopper.expert_operands import Rows, SortedPicks
+from mxfp4._backends.hopper.launches import (
+    CTA_RESERVED_BYTES,
+    SM_SHARED_BYTES,
+    WARP,
+    Macros,
+    operand_macros,
+    spread_over,
+)
+from mxfp4._backends.hopper.plans import PERSISTENT_FEATURES, Ring, SplitKPlan
+from mxfp4._backends.hopper.staging import (
+    K_BLOCK,
+    LANE_VALUES,
+    MOST_ROW_TRIPS,
+    TOKEN_SCALE_BYTES,
+    Tiles,
+)
+from mxfp4._backends.moe import Moe
+from mxfp4._core.experts import SwiGLU
+from mxfp4._core.integers import ceil_div, next_power_of_two, round_up
+from mxfp4._core.memory import ALIGNMENT
+from mxfp4._runtime.program import Launch, Program
+
+_STAGING_WARPS = 16
+# stage_picks holds a row in one CTA's registers, and two counts for each expert in shared memory.
+LONGEST_K = _STAGING_WARPS * WARP * MOST_ROW_TRIPS * LANE_VALUES
+MOST_EXPERTS = 4096
+# The picks' float32 outputs are made and summed for as many columns at a time as fit in this.
+COLUMNS_BYTES = 1 << 29
+
+# Larger tiles lose more to the fence before each count than the earlier start gains.
+_MOST_COUNTED_TOKENS = 32
+_SUM_THREADS = 256
+_INDEX_BYTES, _GROUP_BYTES = 4, 8
+
+
+def _gate_macros(gemm: Gemm) -> Macros:
+    glu, largest = gemm.epilogue.glu or SwiGLU(), torch.finfo(torch.float32).max
+    constants = {"alpha": glu.alpha, "limit": glu.limit or 0.0, "up_offset": glu.up_offset}
+    return {
+        "gated": gemm.epilogue.glu is not None,
+        "bias_is_halves": gemm.epilogue.bias_is_halves,
+        **{name: repr(max(-largest, min(value, largest))) for name, value in constants.items()},
+    }
+
+
+def _with_output(gemm: Gemm, dtype: torch.dtype) -> Gemm:
+    return replace(gemm, epilogue=replace(gemm.epilogue, out_dtype=dtype))
+
+
+def _column_dtype(moe: Moe) -> torch.dtype:
+    """Of each pick's output. Beside W4A8's own roundings, one more to bf16 does not show."""
+    x = moe.first.x
+    is_coarse = moe.second and (x.format, x.dtype) == ("fp8", torch.bfloat16)
+    return torch.bfloat16 if is_coarse else torch.float32
+
+
+def pick_slots(moe: Moe) -> int:
+    """An unsorted second product is built for a power of two of picks, and skips the spare ones."""
+    return next_power_of_two(moe.top_k)
+
+
+@dataclass(frozen=True)
+class UnsortedPlan:
+    """experts_split_k.cu. The plans are fused, for one token."""
+
+    sms: int
+    first: SplitKPlan
+    second: SplitKPlan | None = None  # for the K of all the slots together
+
+    def program(self, moe: Moe) -> Program:
+        gemm, plan, down = moe.first, self.first, moe.second
+        first = plan.launch(
+            "experts_split_k",
+            gemm,
+            operands.pick_operands(
+                moe, 0, Rows("x", moe.tokens), operands.GATED if down else "out"
+            ),
+            (moe.top_k * plan.cluster_blocks, ceil_div(gemm.n, plan.features), moe.tokens),
+            1,
+            sums_picks=False,
+            **_gate_macros(gemm),
+        )
+        if not (down and self.second):
+            return Program((first,), {})
+        second = self.second.launch(
+            "experts_split_k",
+            _with_output(down, gemm.x.dtype),
+            operands.pick_operands(moe, 1, Rows(operands.GATED, down.m), "out"),
+            (self.second.cluster_blocks, ceil_div(down.n, self.second.features), moe.tokens),
+            pick_slots(moe),
+            sums_picks=True,
+            **_gate_macros(down),
+        )
+        launches = tuple(spread_over(launch, self.sms) for launch in (first, second))
+        return Program(launches, {operands.GATED: down.m * down.k * down.x.dtype.itemsize})
+
+
+@dataclass(frozen=True)
+class SortedPlan:
+    """experts_persistent.cu, with the kernels round it."""
+
+    value_bytes: int  # as in Tiles
+    tokens: int  # the most in a tile
+    width_step: int
+    ctas_per_sm: int
+    sms: int
+
+    @functools.cached_property
+    def _ring(self) -> Ring:
+        tiles = Tiles(self.value_bytes, self.tokens, per_token_scales=self.value_bytes == 1)
+        most_bytes = SM_SHARED_BYTES // self.ctas_per_sm - CTA_RESERVED_BYTES
+        return Ring(
+            tiles, PERSISTENT_FEATURES, most_bytes, round_up(self.tokens, WARP) * _INDEX_BYTES
+        )
+
+    def _sorted_picks(self, moe: Moe) -> SortedPicks:
+        # At worst, every expert has a group that is not full.
+        picks, experts = moe.first.m, moe.first.groups
+        return SortedPicks(min(picks, picks // self.tokens + experts), self.width_step, self.tokens)
+
+    def _gate_stages(self, moe: Moe) -> bool:
+        """Whether the first product's epilogue can stage the second's input."""
+        x = moe.second and moe.second.x
+        return bool(x and (x.format, x.dtype, x.rotation) == ("unquantized", torch.bfloat16, None))
+
+    def _staged_bytes(self, rows: int, k: int) -> int:
+        return rows * round_up(k, K_BLOCK) * self.value_bytes
+
+    def _stage(self, moe: Moe, product: int, x: Rows) -> Launch:
+        gemm, threads = moe.products[product], _STAGING_WARPS * WARP
+        row_warps = next_power_of_two(ceil_div(gemm.k, WARP * LANE_VALUES * MOST_ROW_TRIPS))
+        kernel = CudaKernel.of(
+            "stage_picks",
+            threads=threads,
+            row_warps=row_warps,
+            experts=gemm.groups,
+            cores=self._ring.tiles.cores(gemm),
+            **operand_macros(replace(gemm, epilogue=Epilogue(torch.float32))),
+        )
+        sort_ctas = 0 if product else ceil_div(gemm.m, threads)
+        grid = sort_ctas + ceil_div(x.tokens * row_warps, _STAGING_WARPS), 1, 1
+        arguments = operands.staging_operands(moe, product, x, self._sorted_picks(moe), sort_ctas)
+        return Launch(kernel, arguments, grid, threads)
+
+    def _multiply(self, moe: Moe, product: int, x: Rows, columns: range) -> Launch:
+        gemm, ring, picks = moe.products[product], self._ring, self._sorted_picks(moe)
+        if not gemm.epilogue.glu:
+            gemm = _with_output(gemm, _column_dtype(moe))
+        kernel = CudaKernel.of(
+            "experts_persistent",
+            tokens=self.tokens,
+            width_step=self.width_step,
+            ctas_per_sm=self.ctas_per_sm,
+            features=ring.features,
+            stages=ring.stages,
+            split_grain=ceil_div(gemm.k, K_BLOCK),
+            shared_bytes=ring.shared_bytes,
+            cores=ring.tiles.cores(gemm),
+            is_second=product,
+            counts_tiles=self._gate_stages(moe) and self.tokens <= _MOST_COUNTED_TOKENS,
+            stages_output=self._gate_stages(moe),
+            **_gate_macros(gemm),
+            **operand_macros(gemm),
+        )
+        staged = operands.GATED if product and self._gate_stages(moe) else operands.STAGED_VALUES
+        out = operands.GATED if gemm.epilogue.glu else operands.COLUMNS
+        arguments = operands.sorted_operands(moe, product, x, staged, out, picks, columns)
+        grid = min(picks.most_groups * len(columns), self.sms * self.ctas_per_sm), 1, 1
+        return Launch(kernel, arguments, grid, ring.threads, ring.shared_bytes)
+
+    def _sum(self, moe: Moe, columns: range) -> Launch:
+        """For a product alone, it only puts the rows back in the picks' order."""
+        last, summed_picks = moe.products[-1], moe.top_k if moe.second else 1
+        kernel = CudaKernel.of(
+            "sum_picks",
+            threads=_SUM_THREADS,
+            features=PERSISTENT_FEATURES,
+            shape_n=last.n,
+            shape_k=last.k,
+            input=TYPE_NAMES[_column_dtype(moe)],
+            output=TYPE_NAMES[moe.first.epilogue.out_dtype],
+            bias=TYPE_NAMES[None],
+        )
+        token_lanes = PERSISTENT_FEATURES * _column_dtype(moe).itemsize // ALIGNMENT
+        grid = ceil_div(last.m // summed_picks * token_lanes, _SUM_THREADS), len(columns), 1
+        arguments = operands.sum_operands(moe, summed_picks, columns.start)
+        return Launch(kernel, arguments, grid, _SUM_THREADS)
+
+    def program(self, moe: Moe) -> Program:
+        picks, x = moe.first.m, Rows("x", moe.tokens)
+        launches = [self._stage(moe, 0, x)]
+        staged_bytes, scratch = self._staged_bytes(x.tokens, moe.first.k), {}
+        if down := moe.second:
+            launches.append(self._multiply(moe, 0, x, _all_columns(moe.first)))
+            x = Rows(operands.GATED, picks)
+            scratch[operands.GATED] = picks * round_up(down.k, K_BLOCK) * down.x.dtype.itemsize
+            if not self._gate_stages(moe):
+                launches.append(self._stage(moe, 1, x))
+                staged_bytes = max(staged_bytes, self._staged_bytes(picks, down.k))
+
+        columns, column_bytes = (
+            _all_columns(moe.products[-1]),
+            picks * PERSISTENT_FEATURES * _column_dtype(moe).itemsize,
+        )
+        step = ceil_div(
+            len(columns),
+            ceil_div(len(columns), max(1, COLUMNS_BYTES // column_bytes)),
+        )
+        for some in (columns[first : first + step] for first in columns[::step]):
+            launches += self._multiply(moe, len(moe.products) - 1, x, some), self._sum(moe, some)
+        scratch |= {
+            operands.STAGED_VALUES: staged_bytes,
+            operands.COLUMNS: step * column_bytes,
+            operands.PARKED: self._ring.parked_bytes(moe.first, self.sms * self.ctas_per_sm),
+            operands.TOKEN_SCALES: picks * TOKEN_SCALE_BYTES,
+            operands.TOKEN_OF_ROW: picks * _INDEX_BYTES,
+            operands.ROW_OF_PICK: picks * _INDEX_BYTES,
+            operands.GROUPS: self._sorted_picks(moe).most_groups * _GROUP_BYTES,
+            operands.STORED_WARP_TILES: self._sorted_picks(moe).most_groups * _INDEX_BYTES,
+        }
+        return Program(tuple(launches), scratch)
+
+
+def _all_columns(gemm: Gemm) -> range:
+    return range(ceil_div(gemm.n, PERSISTENT_FEATURES))
+
+
+ExpertPlan = UnsortedPlan | SortedPlan

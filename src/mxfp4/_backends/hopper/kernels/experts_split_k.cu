@@ -1,0 +1,110 @@
+// The experts' products for a few tokens, with no sort. split_k.cuh draws a cluster's work.
+//
+// The grid is (picks of a token * cluster size, feature tiles, tokens), and a cluster multiplies
+// one token by one pick's expert. In a layer's second product, the sum over a token's picks is just
+// a longer K: one cluster takes them all, and weights each split's sums before they meet.
+#include "gate.cuh"
+#include "routing.cuh"
+#include "split_k.cuh"
+
+constexpr bool kGated = GATED, kSumsPicks = SUMS_PICKS;
+static_assert(kFused && kLiveTokens == 1 && (kSumsPicks || kSummedProducts == 1));
+
+// expert_operands.py packs this field by field.
+struct PickOperands {
+  Operands all;  // the weights and biases are those of all the experts
+  Routing routing;
+};
+
+inline void prefetch_weights(const WarpTile& warp_tile, KSplit split) {
+  if (PREFETCH_K_BLOCKS > 0 && elect_one()) {
+    warp_tile.prefetch(split.first, min(split.size, PREFETCH_K_BLOCKS), split.size);
+  }
+}
+
+// Leaves the sums for one row of x in the warp's buffer.
+inline void multiply_row(const Operands& operands, const WarpWork& work, u32 row, Shared base,
+                         const Fused& tiles, Stream& weights) {
+  float4 sums[kFragments] = {};
+  multiply(tiles, weights, work, [&] { work.publish_tiles(); }, sums);
+  keep_tokens(sums[0], min(operands.x.tokens - row, 1));
+  write_partials(operands, work, row, base, weights, sums);
+}
+
+inline void multiply_pick(const PickOperands& call, const WarpWork& work, Shared base) {
+  const u32 pick = work.token_tile, token = blockIdx.z;
+  Fused tiles(call.all, token, work.split, work.stages(base));
+  tiles.prefetch();
+  prefetch_to_l2(call.routing.ids + pick * call.routing.id_words);
+  set_up(work, base);
+  await_predecessor();
+  release_successor();
+  const u32 expert = uniform(call.routing.expert(pick));
+  if (expert == kSkipped) return;
+
+  const Operands operands = of_expert(call.all, expert);
+  const WarpTile warp_tile(operands.weights, work.warp_tile);
+  Stream weights(warp_tile, work.split, work.buffer(base), work.scales(base));
+  tiles.load();
+  weights.start();
+  auto finish = [&](auto epilogue) {
+    epilogue.load_bias();
+    tiles.write();
+    weights.find_max_scales(base + memory::kTables);
+    multiply_row(operands, work, token, base, tiles, weights);
+    reduce_and_store(work, base, epilogue);
+  };
+  if constexpr (kGated) {
+    finish(GateEpilogue<false>(operands, work.warp_tile, pick, pick + 1));
+  } else {
+    finish(Epilogue<Type::OUTPUT, Type::BIAS>(operands, work.warp_tile, pick, pick + 1));
+  }
+}
+
+// The first product lets this one launch only after its own wait. So the routing and the weights
+// are safe to read while it still runs.
+inline void sum_picks(const PickOperands& call, const WarpWork& work, Shared base) {
+  const Routing& routing = call.routing;
+  const u32 token = blockIdx.z, pick = token * routing.top_k + work.product();
+  const u32 expert = uniform(work.product() < routing.top_k ? routing.expert(pick) : kSkipped);
+  set_up(work, base);
+  float4& partial = shared_at<float4>(work.partials(base));
+  if (expert == kSkipped) {
+    await_predecessor();
+    release_successor();
+    partial = {};
+  } else {
+    const Operands operands = of_expert(call.all, expert);
+    const WarpTile warp_tile(operands.weights, work.warp_tile);
+    Stream weights(warp_tile, work.split, work.buffer(base), work.scales(base));
+    Fused tiles(operands, pick, work.split, work.stages(base));
+    Epilogue<Type::OUTPUT, Type::BIAS> bias(operands, work.warp_tile, token);
+    weights.start();
+    prefetch_weights(warp_tile, work.split);
+    bias.load_bias();
+    const float routing_weight = routing.weight(pick);
+    weights.find_max_scales(base + memory::kTables);
+    await_predecessor();
+    release_successor();
+    tiles.load();
+    tiles.write();
+    multiply_row(operands, work, pick, base, tiles, weights);
+
+    float4 sums = partial, weighted = {};
+    if (work.split.first == 0) bias.add_bias(sums);
+    add_scaled(weighted, sums, routing_weight);
+    partial = weighted;
+  }
+  reduce_and_store(work, base,
+                   Epilogue<Type::OUTPUT, Type::kNone>(call.all, work.warp_tile, token, token + 1));
+}
+
+extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
+    experts_split_k(const __grid_constant__ PickOperands call) {
+  extern __shared__ __align__(kSwizzleAtomBytes) u8 shared_memory[];
+  if constexpr (kSumsPicks) {
+    sum_picks(call, WarpWork(), shared_address(shared_memory));
+  } else {
+    multiply_pick(call, WarpWork(), shared_address(shared_memory));
+  }
+}

@@ -1,0 +1,163 @@
+"""Each way that the Hopper back end runs experts, forced on layers that suit none of them."""
+
+import pytest
+import torch
+
+import mxfp4
+from mxfp4._backends import HOPPER
+from mxfp4._backends.base import first_accepted
+from mxfp4._backends.hopper import expert_planner, expert_plans
+from mxfp4._backends.hopper.expert_plans import SortedPlan, UnsortedPlan
+from mxfp4._backends.moe import Layer, describe_layer
+from mxfp4._backends.moe_trials import moe_faults
+from tests.experts import GPT_OSS, Mixture, assert_close
+from tests.hopper.sample_plans import EXPERT_TILINGS
+from tests.support import ALL_MODES
+
+CUDA = torch.device("cuda", 0)
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available() or HOPPER.refusal(CUDA) is not None, reason="needs an H100"
+)
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run(plan, layer, x, ids, weights, activations="unquantized"):
+        """`plan` is a function of the call."""
+        described = Layer.of(layer.pack(), activations, "even")
+        moe = describe_layer(described, x, ids, weights)
+        chosen = plan(moe)
+        chosen.program(moe).built()  # or the stand-in would take the call, unnoticed
+        with monkeypatch.context() as patch:
+            patch.setattr(expert_planner, "ranked", lambda *_: [chosen])
+            mix = HOPPER.prepare_moe_unchecked(moe)
+        # Scratch memory is never cleared, so it may hold anything.
+        for size in chosen.program(moe).scratch.values():
+            torch.full((size,), 255, dtype=torch.uint8, device=CUDA)
+        out = torch.full_like(x, torch.nan)
+        mix(x, (described.gate_up, described.down), ids, weights, out)
+        return out
+
+    return run
+
+
+def sorted_plan(value_bytes, tiling):
+    """With so few SMs, each CTA takes many tiles."""
+    return lambda moe: SortedPlan(value_bytes, *tiling, sms=3)
+
+
+def usual_plan(moe):
+    plans = expert_planner.ranked(moe, HOPPER.chip(CUDA))
+    return first_accepted(plans, lambda plan: plan.program(moe).built() and plan)
+
+
+def uneven_inputs(layer, tile_tokens, dtype=torch.bfloat16):
+    """The experts' rows run from none to several tiles, through every width."""
+    counts = torch.linspace(0, 1.1 * tile_tokens, layer.count).long()
+    counts[[1, -1]] = torch.tensor([1, 2 * tile_tokens + 5])
+    picks = torch.cat([torch.repeat_interleave(counts), torch.full((9,), -1)])
+    picks = picks[torch.randperm(len(picks))][: len(picks) // 3 * 3]
+    x, _, weights = layer.inputs(len(picks) // 3, top_k=3, dtype=dtype)
+    return x, picks.view(-1, 3).to(CUDA), weights
+
+
+@pytest.mark.parametrize("sizes", [(1184, 224), (160, 864)], ids=["long-first", "long-second"])
+@pytest.mark.parametrize(("value_bytes", "tiling"), EXPERT_TILINGS, ids=str)
+def test_sorted_experts_on_ragged_groups(run, value_bytes, tiling, sizes):
+    layer = Mixture(14, *sizes, bias=torch.bfloat16, glu=GPT_OSS, device=CUDA)
+    inputs, mode = uneven_inputs(layer, tiling[0]), "fp8" if value_bytes == 1 else "unquantized"
+    result = run(sorted_plan(value_bytes, tiling), layer, *inputs, mode)
+    assert_close(result, layer.answer(*inputs, mode), mode)
+
+
+@pytest.mark.parametrize(
+    ("activations", "dtype"),
+    [*((mode, torch.bfloat16) for mode in ALL_MODES), ("unquantized", torch.float16)],
+)
+@pytest.mark.parametrize("tokens", [2, 200])
+def test_experts_with_wide_and_ragged_rows(run, tokens, activations, dtype):
+    layer = Mixture(3, 416, 160, bias=torch.bfloat16, device=CUDA)
+    for weights in layer.weights:
+        weights.scales[:, 5::37, 1] -= 40
+        weights.scales[:, 7, 2] = 129  # above what the bf16 dequantiser takes in one step
+    x, ids, weights = layer.inputs(tokens, dtype=dtype)
+    x[1::9, 32:64] *= 2.0**-18
+    result = run(usual_plan, layer, x, ids, weights, activations)
+    assert_close(result, layer.answer(x, ids, weights, activations), activations)
+
+
+@pytest.mark.parametrize("activations", ["unquantized", "fp8"])
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (3, 2), (1, 6), (2, 4)])
+def test_unsorted_experts_on_ragged_splits(run, tokens, top_k, activations):
+    layer = Mixture(7, 1184, 1376, bias=torch.float32, glu=GPT_OSS, device=CUDA)
+    x, ids, weights = layer.inputs(tokens, top_k)
+    ids[-1, 1::4] = -1
+
+    def with_the_most_splits(moe):
+        slots = expert_plans.pick_slots(moe)
+        return UnsortedPlan(
+            132,
+            *(
+                max(
+                    expert_planner.one_token_plans(gemm.n, gemm.k, summed, 132),
+                    key=lambda plan: plan.splits,
+                )
+                for gemm, summed in zip(moe.products, (1, slots), strict=True)
+            ),
+        )
+
+    for plan in usual_plan, with_the_most_splits:
+        result = run(plan, layer, x, ids, weights, activations)
+        assert_close(result, layer.answer(x, ids, weights, activations), activations)
+
+
+def test_experts_sum_a_few_ragged_columns_at_a_time(run, monkeypatch):
+    layer = Mixture(5, 608, 64, bias=torch.bfloat16, device=CUDA)
+    inputs, plan = layer.inputs(50), sorted_plan(2, (32, 16, 2))
+    whole = run(plan, layer, *inputs)
+    monkeypatch.setattr(expert_plans, "COLUMNS_BYTES", 2 * 100 * 128 * 4)
+    assert torch.equal(run(plan, layer, *inputs), whole)
+    assert_close(whole, layer.answer(*inputs))
+
+
+@pytest.mark.parametrize(("count", "tokens", "top_k"), [(1100, 700, 3), (40, 130, 37)])
+def test_many_picks_are_sorted_in_ragged_chunks(run, count, tokens, top_k):
+    layer = Mixture(count, 64, 32, device=CUDA)
+    x, ids, weights = layer.inputs(tokens, top_k)
+    ids[::7, 1] = count
+    assert_close(run(usual_plan, layer, x, ids.int(), weights), layer.answer(x, ids, weights))
+
+
+@pytest.mark.parametrize("tokens", [6, 40, 200])
+def test_the_second_product_reads_no_row_before_it_is_stored(run, tokens):
+    """Calls follow each other closely, so a row that is read too soon holds the last call's."""
+    layer = Mixture(48, 4096, 256, device=CUDA)
+    calls = [[tensor.contiguous() for tensor in layer.inputs(tokens, top_k=6)] for _ in range(3)]
+    experts = layer.pack()
+    with_no_overlap = sorted_plan(2, (64, 64, 1))
+    expected = [run(with_no_overlap, layer, *call) for call in calls]
+    mxfp4.moe(calls[0][0], experts, *calls[0][1:])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [mxfp4.moe(x, experts, ids, weights) for x, ids, weights in calls * 10]
+    for _ in range(10):
+        graph.replay()
+        assert all(map(torch.equal, results, expected * 10))
+
+
+@pytest.mark.parametrize("activations", ALL_MODES)
+def test_the_first_use_check_finds_no_fault(activations):
+    assert not list(moe_faults(HOPPER.prepare_moe_unchecked, HOPPER.layout, CUDA, activations))
+
+
+@pytest.mark.large
+def test_a_long_batch_keeps_to_the_bound_on_scratch_memory():
+    layer = Mixture(4, 4096, 1024, device=CUDA)
+    experts, inputs = layer.pack(), layer.inputs(40_000, top_k=4)
+    out = torch.empty_like(inputs[0])
+    mxfp4.moe(inputs[0][:1], experts, *(t[:1] for t in inputs[1:]), activations="fp8")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    mxfp4.moe(inputs[0], experts, *inputs[1:], activations="fp8", out=out)
+    assert torch.cuda.max_memory_allocated() - before <= 1 << 30
+    assert_close(out[::997], layer.answer(*(t[::997] for t in inputs), "fp8"), "fp8")
