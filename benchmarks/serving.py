@@ -1,7 +1,7 @@
 """Times stock vLLM and the mxfp4 plug-in on one checkpoint, one after the other.
 
-Decoding is 64 greedy steps after a 128-token prompt, and each time is the best of three. Every
-engine starts in a process of its own, with empty caches. The run fails if W4A16's
+Decoding is 64 greedy steps after a 128-token prompt, and each time is the best of three or more.
+Every engine starts in a process of its own, with empty caches. The run fails if W4A16's
 log-probabilities stray from stock vLLM's.
 """
 
@@ -37,7 +37,8 @@ ENGINE = {
     "max_model_len": 2048, "max_num_batched_tokens": 4096, "max_num_seqs": 32,
     "kv_cache_memory_bytes": 1 << 32, "compilation_config": {"max_cudagraph_capture_size": 64},
 }  # fmt: skip
-BATCHES, SHORT_PROMPT, STEPS, LONG_PROMPT, ROUNDS = (1, 32), 128, 64, 2000, 3
+BATCHES, SHORT_PROMPT, STEPS, LONG_PROMPT = (1, 32), 128, 64, 2000
+LEAST_ROUNDS, MOST_ROUNDS, AGREEMENT = 3, 12, 1.02
 SPEEDS = (*(f"decode, batch {batch}" for batch in BATCHES), f"{LONG_PROMPT}-token prompt")
 LARGEST_DIFFERENCE = 0.05
 
@@ -119,7 +120,11 @@ def measure(model: str, options: dict[str, Any], is_timed: bool) -> dict[str, An
         return outputs, time.perf_counter() - start
 
     def seconds(count: int, length: int, new: int) -> float:
-        return min(generate(count, length, new)[1] for _ in range(ROUNDS))
+        """Until the best two agree, since vLLM's Triton experts compile as new batches arrive."""
+        times = sorted(generate(count, length, new)[1] for _ in range(LEAST_ROUNDS))
+        while times[1] > AGREEMENT * times[0] and len(times) < MOST_ROUNDS:
+            times = sorted([*times, generate(count, length, new)[1]])
+        return times[0]
 
     (output,), _ = generate(1, 9, 1, prompt_logprobs=0)
     pairs = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
@@ -160,10 +165,12 @@ def report(results: dict[str, dict[str, Any]]) -> None:
     best = {speed: max(each["tokens_per_second"][speed] for each in stock) for speed in SPEEDS}
     print("Tokens a second, with the ratio to the faster stock engine")
     print(f"{'':14}", *(f"{title:>20}" for title in (*SPEEDS, "log-prob. difference", "start, s")))
+    # A rounding can change a token's experts, so even stock engines differ. Between them is right.
+    lowest, highest = torch.tensor([each["logprobs"] for each in stock]).aminmax(dim=0)
     wrong = []
     for name, result in results.items():
-        ours, theirs = (torch.tensor(each["logprobs"]) for each in (result, stock[0]))
-        difference = (ours - theirs).abs().max().item()
+        logprobs = torch.tensor(result["logprobs"])
+        difference = (logprobs - logprobs.clamp(lowest, highest)).abs().max().item()
         rates = result["tokens_per_second"].items()
         cells = [f"{rate:.0f} ({rate / best[speed]:.2f}x)" for speed, rate in rates]
         cells += [f"{difference:.3f}", ", then ".join(f"{s:.0f}" for s in result["start_seconds"])]
@@ -182,6 +189,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--json", type=Path, help="a file for the results")
     options = parser.parse_args(arguments)
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    # Or importing transformers could start CUDA in a process that vLLM is going to fork.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
     with tempfile.TemporaryDirectory() as scratch:
         model = scratch if options.model in SHAPES else options.model

@@ -18,17 +18,17 @@ from vllm.model_executor.model_loader import get_model
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MAX_TOKENS = 64
+ENGINE = {
+    "quantization": "mxfp4_kernels", "dtype": "bfloat16", "skip_tokenizer_init": True,
+    "enforce_eager": True, "max_model_len": MAX_TOKENS, "max_num_batched_tokens": MAX_TOKENS,
+    "max_num_seqs": 4,
+}  # fmt: skip
 
 
 def engine_config(folder, **options):
-    defaults = {
-        "quantization": "mxfp4_kernels", "dtype": "bfloat16", "skip_tokenizer_init": True,
-        "enforce_eager": True, "max_model_len": MAX_TOKENS, "max_num_batched_tokens": MAX_TOKENS,
-        "max_num_seqs": 4,
-    }  # fmt: skip
     # vLLM would inspect each model class in a new process, which takes as long as all these tests.
     with mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda work: work()):
-        config = EngineArgs(str(folder), **defaults | options).create_engine_config()
+        config = EngineArgs(str(folder), **ENGINE | options).create_engine_config()
     config.quant_config = pickle.loads(pickle.dumps(config.quant_config))  # as a worker gets it
     return config
 
