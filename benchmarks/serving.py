@@ -165,12 +165,10 @@ def report(results: dict[str, dict[str, Any]]) -> None:
     best = {speed: max(each["tokens_per_second"][speed] for each in stock) for speed in SPEEDS}
     print("Tokens a second, with the ratio to the faster stock engine")
     print(f"{'':14}", *(f"{title:>20}" for title in (*SPEEDS, "log-prob. difference", "start, s")))
-    # A rounding can change a token's experts, so even stock engines differ. Between them is right.
-    lowest, highest = torch.tensor([each["logprobs"] for each in stock]).aminmax(dim=0)
     wrong = []
     for name, result in results.items():
-        logprobs = torch.tensor(result["logprobs"])
-        difference = (logprobs - logprobs.clamp(lowest, highest)).abs().max().item()
+        ours, theirs = (torch.tensor(each["logprobs"]) for each in (result, stock[0]))
+        difference = (ours - theirs).abs().max().item()
         rates = result["tokens_per_second"].items()
         cells = [f"{rate:.0f} ({rate / best[speed]:.2f}x)" for speed, rate in rates]
         cells += [f"{difference:.3f}", ", then ".join(f"{s:.0f}" for s in result["start_seconds"])]

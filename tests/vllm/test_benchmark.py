@@ -61,10 +61,3 @@ def test_rates_leave_out_the_prompt_and_wrong_numbers_fail(monkeypatch, capsys):
     assert "200 (2.00x)" in capsys.readouterr().out
     with pytest.raises(SystemExit, match="too far from stock vLLM's: mxfp4, W4A16"):
         SCRIPT["report"]({"stock": stock, "mxfp4, W4A16": ours})
-
-    other = copy.deepcopy(stock)
-    other["logprobs"][3] += 0.02
-    SCRIPT["report"]({"stock, a": stock, "stock, b": other, "mxfp4, W4A16": ours})
-    ours["logprobs"][3] -= 0.12
-    with pytest.raises(SystemExit, match="too far"):
-        SCRIPT["report"]({"stock, a": stock, "stock, b": other, "mxfp4, W4A16": ours})
