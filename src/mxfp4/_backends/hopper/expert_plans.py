@@ -42,7 +42,7 @@ _STAGING_WARPS = 16
 # stage_picks holds a row in one CTA's registers, and two counts for each expert in shared memory.
 LONGEST_K = _STAGING_WARPS * WARP * MOST_ROW_TRIPS * LANE_VALUES
 MOST_EXPERTS = 4096
-# The picks' float32 outputs are made and summed for as many columns at a time as fit in this.
+# The picks' outputs are made and summed for as many columns at a time as fit in this.
 COLUMNS_BYTES = 1 << 29
 
 # Larger tiles lose more to the fence before each count than the earlier start gains.
@@ -216,14 +216,10 @@ class SortedPlan:
                 launches.append(self._stage(moe, 1, x))
                 staged_bytes = max(staged_bytes, self._staged_bytes(picks, down.k))
 
-        columns, column_bytes = (
-            _all_columns(moe.products[-1]),
-            picks * PERSISTENT_FEATURES * _column_dtype(moe).itemsize,
-        )
-        step = ceil_div(
-            len(columns),
-            ceil_div(len(columns), max(1, COLUMNS_BYTES // column_bytes)),
-        )
+        columns, groups = _all_columns(moe.products[-1]), self._sorted_picks(moe).most_groups
+        column_bytes = picks * PERSISTENT_FEATURES * _column_dtype(moe).itemsize
+        passes = ceil_div(len(columns), max(1, COLUMNS_BYTES // column_bytes))
+        step = ceil_div(len(columns), passes)
         for some in (columns[first : first + step] for first in columns[::step]):
             launches += self._multiply(moe, len(moe.products) - 1, x, some), self._sum(moe, some)
         scratch |= {
@@ -233,8 +229,8 @@ class SortedPlan:
             operands.TOKEN_SCALES: picks * TOKEN_SCALE_BYTES,
             operands.TOKEN_OF_ROW: picks * _INDEX_BYTES,
             operands.ROW_OF_PICK: picks * _INDEX_BYTES,
-            operands.GROUPS: self._sorted_picks(moe).most_groups * _GROUP_BYTES,
-            operands.STORED_WARP_TILES: self._sorted_picks(moe).most_groups * _INDEX_BYTES,
+            operands.GROUPS: groups * _GROUP_BYTES,
+            operands.STORED_WARP_TILES: groups * _INDEX_BYTES,
         }
         return Program(tuple(launches), scratch)
 

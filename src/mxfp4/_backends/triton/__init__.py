@@ -49,8 +49,7 @@ class Triton(GpuBackend[Chip]):
     def is_proven(self, chip: Chip) -> bool:
         return (chip.architecture, _triton_version()) in _PROVEN
 
-    def experts_are_proven(self, chip: Chip) -> bool:
-        return (chip.architecture, _triton_version()) in _PROVEN
+    experts_are_proven = is_proven
 
     def chip(self, device: torch.device) -> Chip:
         return chip_of(device)
