@@ -16,9 +16,9 @@ from mxfp4._backends.moe import MOE_VALUES, Mix, Moe
 from mxfp4._core.experts import Stack
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Rule
 from mxfp4._core.memory import ALIGNMENT, address, dense
-from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
-from mxfp4._runtime.launcher import Run, Start, bind
-from mxfp4._runtime.program import CALL_VALUES, Kernel, Launch, Program
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._runtime.launcher import Entry, Run, Start, bind
+from mxfp4._runtime.program import Kernel, Launch, Program
 from mxfp4._runtime.torch_internals import current_stream
 
 Chip = TypeVar("Chip")
@@ -120,46 +120,51 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
     def prepare_unchecked(self, gemm: Gemm, plan: Any) -> Multiply:
         if isinstance(plan, OnlyPlan):
             return self.stand_in.prepare(gemm)
-        run = self._bind(self.program(gemm, plan, self.chip(gemm.device)), gemm.device)
-        dense_row_bytes = gemm.k * gemm.x.dtype.itemsize if gemm.x.is_float else 0
-        is_shuffled = gemm.weight.is_shuffled  # only a PackedWeight is, and its tensors are dense
+        program = self.program(gemm, plan, self.chip(gemm.device))
+        return self._bind(program, gemm.device, self._multiply_entry(gemm))
 
-        # Every eager call pays for each line here. Copies stay in locals until the launch.
-        def multiply(
-            x: Any, weight: MXFP4Tensor | PackedWeight, bias: Tensor | None, out: Tensor
-        ) -> None:
-            row_bytes, x_scales_address, bias_address = dense_row_bytes, 0, 0
-            if not dense_row_bytes:
-                x_scales = x.scales.contiguous()
-                x_scales_address = x_scales.data_ptr()
-                x, row_bytes = self._aligned_rows(x.codes)
-                x_address = x.data_ptr()
-            elif (x_address := x.data_ptr()) % ALIGNMENT or not x.is_contiguous():
-                x, row_bytes = self._aligned_rows(x)
-                x_address = x.data_ptr()
-            codes, scales = weight._codes, weight._scales
-            if not is_shuffled:
-                codes, scales = dense(codes), scales.contiguous()
-            if bias is not None:
-                bias = bias.contiguous()
-                bias_address = bias.data_ptr()
-            run(
-                x_address,
-                x_scales_address,
-                row_bytes,
-                row_bytes // ALIGNMENT,
-                codes.data_ptr(),
-                scales.data_ptr(),
-                bias_address,
-                out.data_ptr(),
-            )
+    def _multiply_entry(self, gemm: Gemm) -> Entry:
+        """That of a `Multiply`. Every eager call pays for each line, so a product gets only its own.
 
-        return multiply
+        Copies stay in locals until the launch.
+        """
+        constants = {}
+        if gemm.x.is_float:
+            constants["x_scales"] = 0
+            row_bytes = gemm.k * gemm.x.dtype.itemsize
+            lines = [
+                f"if (x := rows.data_ptr()) % {ALIGNMENT} or not rows.is_contiguous():",
+                "    rows, row_bytes = aligned_rows(rows)",
+                f"    x, row_vectors = rows.data_ptr(), row_bytes // {ALIGNMENT}",
+                "else:",
+                f"    row_bytes, row_vectors = {row_bytes}, {row_bytes // ALIGNMENT}",
+            ]
+        else:
+            lines = [
+                "x_scales = (dense_x_scales := rows.scales.contiguous()).data_ptr()",
+                "rows, row_bytes = aligned_rows(rows.codes)",
+                f"x, row_vectors = rows.data_ptr(), row_bytes // {ALIGNMENT}",
+            ]
+        if gemm.weight.is_shuffled:  # only a PackedWeight is, and its tensors are dense
+            lines += ["codes, scales = weight._codes.data_ptr(), weight._scales.data_ptr()"]
+        else:
+            lines += [
+                "codes = (dense_codes := dense(weight._codes)).data_ptr()",
+                "scales = (dense_scales := weight._scales.contiguous()).data_ptr()",
+            ]
+        if gemm.epilogue.bias_dtype:
+            lines += ["bias = (dense_bias := bias.contiguous()).data_ptr()"]
+        else:
+            constants["bias"] = 0
+        lines += ["out = result.data_ptr()"]
+        scope = {"aligned_rows": self._aligned_rows, "dense": dense}
+        return Entry(("rows", "weight", "bias", "result"), lines, scope, constants)
 
     def prepare_moe_unchecked(self, moe: Moe) -> Mix:
         device = moe.first.device
         programs = self.moe_programs(moe, self.chip(device))
-        run = first_accepted(programs, lambda program: self._bind(program, device, MOE_VALUES))
+        entry = Entry(MOE_VALUES)
+        run = first_accepted(programs, lambda program: self._bind(program, device, entry))
         if not run:
             return self.stand_in.prepare_moe(moe)
 
@@ -185,12 +190,11 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
     def _bind_quantizer(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, device: torch.device
     ) -> Run:
-        return self._bind(self.quantize_program(dtype, rows, k, rule, self.chip(device)), device)
+        program = self.quantize_program(dtype, rows, k, rule, self.chip(device))
+        return self._bind(program, device, Entry())
 
-    def _bind(
-        self, program: Program, device: torch.device, parameters: tuple[str, ...] = CALL_VALUES
-    ) -> Run:
-        return bind(program, self.load, device, self.gpu_index(device), current_stream, parameters)
+    def _bind(self, program: Program, device: torch.device, entry: Entry) -> Run:
+        return bind(program, self.load, device, self.gpu_index(device), current_stream, entry)
 
     def _aligned_rows(self, tensor: Tensor) -> tuple[Tensor, int]:
         """The tensor as evenly spaced, aligned rows, and the bytes from one to the next."""

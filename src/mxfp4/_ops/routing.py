@@ -75,7 +75,7 @@ def recognizer(tensors: tuple[Tensor, ...]) -> Recognizer:
         "are_alike(*tensors)",
         "not (count_modes() or forward_ad._current_level >= 0)",
         *(
-            f"tensors[{index}].untyped_storage().nbytes() >= {extent(tensor)}"
+            f"len(tensors[{index}].untyped_storage()) >= {extent(tensor)}"
             for index, tensor in enumerate(tensors)
         ),
     ]
