@@ -139,7 +139,9 @@ class SortedPlan:
     def _gate_stages(self, moe: Moe) -> bool:
         """Whether the first product's epilogue can stage the second's input."""
         x = moe.second and moe.second.x
-        return bool(x and (x.format, x.dtype, x.rotation) == ("unquantized", torch.bfloat16, None))
+        if not x or self.value_bytes == 1:
+            return False
+        return x.format != "mxfp4" and (x.dtype, x.rotation) == (torch.bfloat16, None)
 
     def _staged_bytes(self, rows: int, k: int) -> int:
         return rows * round_up(k, K_BLOCK) * self.value_bytes

@@ -35,7 +35,12 @@ constexpr Pair twice(int value) { return u16(value) * 0x10001u; }
 // `exponent` in the exponent field of both bf16 halves, which is also a pair of powers of two.
 constexpr Pair fields(int exponent) { return twice(exponent * (1 << kBf16MantissaBits)); }
 
-// The largest magnitude, in both halves. NaN wins, and as an integer compares above infinity.
+// In both halves. NaN wins, and as an integer compares above infinity.
+inline Pair larger_magnitude(Pair pair) {
+  constexpr u32 kSwapHalves = 0x1032;
+  return max_magnitude_bf16(pair, permute(pair, 0, kSwapHalves)) & twice(kBf16Magnitude);
+}
+
 template <int kVectors>
 inline Pair largest_magnitude(const Vector (&vectors)[kVectors]) {
   Pair largest;
@@ -45,8 +50,7 @@ inline Pair largest_magnitude(const Vector (&vectors)[kVectors]) {
     Pair own = max_magnitude_bf16(max_magnitude_bf16(p[0], p[1]), max_magnitude_bf16(p[2], p[3]));
     largest = i == 0 ? own : max_magnitude_bf16(largest, own);
   }
-  constexpr u32 kSwapHalves = 0x1032;
-  return max_magnitude_bf16(largest, permute(largest, 0, kSwapHalves)) & twice(kBf16Magnitude);
+  return larger_magnitude(largest);
 }
 
 // Extends a maximum that kFrom neighbouring lanes agree on to kTo lanes.

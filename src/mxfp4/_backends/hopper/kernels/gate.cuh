@@ -15,7 +15,8 @@ inline float swiglu(float gate, float up) {
 }
 
 // With kStages, it writes rows as stage_picks would for the bf16 tensor cores (see gather.cuh), so
-// that the second product can follow at once. Otherwise they are plain.
+// that the second product can follow at once. In W4A8, each pair then has a scale of its own.
+// Otherwise the rows are plain.
 template <bool kStages>
 class GateEpilogue {
   static constexpr int kOutputs = kFeatures / 2;
@@ -23,10 +24,11 @@ class GateEpilogue {
   static constexpr int kValueBytes = sizeof(u16);
   // Two lanes swap values, so that each stores a pair for one token. Staged pairs lie four apart.
   static constexpr int kPartnerQuad = kStages ? 4 : 1;
+  static_assert(!kStages || (kCores == Cores::kBf16 && kFormat != Format::kMxfp4));
 
  public:
   GateEpilogue(const Operands& operands, u32 warp_tile, int first_token, int end_token)
-      : bias_source_(operands.out.bias), warp_tile_(warp_tile) {
+      : bias_source_(operands.out.bias), rule_carry_(operands.x.rule_carry), warp_tile_(warp_tile) {
     const int token = first_token + 2 * index_in_quad() + takes_odd_token();
     tokens_left_ = warp_tile < kNumWarpTiles ? max(end_token - token, 0) : 0;
     first_ = operands.out.values + i64(token) * (kRowValues * kValueBytes) + offset_in_row();
@@ -47,7 +49,10 @@ class GateEpilogue {
     const Pair own = round_to<Type::OUTPUT>(swiglu(sums.x, sums.z), swiglu(sums.y, sums.w));
     const Pair partners = __shfl_xor_sync(kAllLanes, own, 4 * kPartnerQuad);
     constexpr u32 kEvenToken = 0x5410, kOddTokenSwapped = 0x3276;
-    const Pair pair = permute(own, partners, takes_odd_token() ? kOddTokenSwapped : kEvenToken);
+    Pair pair = permute(own, partners, takes_odd_token() ? kOddTokenSwapped : kEvenToken);
+    if constexpr (kStages && kFormat == Format::kFp8) {
+      pair = Fp8Quantizer(larger_magnitude(pair), rule_carry_).rounded(pair);
+    }
 
     const u32 step = fragment * kFragmentTokens;
     Pair* to = reinterpret_cast<Pair*>(first_ + u64(step) * (kRowValues * kValueBytes));
@@ -72,6 +77,7 @@ class GateEpilogue {
   }
 
   const u8* bias_source_;
+  Pair rule_carry_;
   u32 warp_tile_, tokens_left_;
   u8* first_;
   float2 bias_;

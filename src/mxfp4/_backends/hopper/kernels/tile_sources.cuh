@@ -121,12 +121,17 @@ class StagedTiles {
     pin(source_);
   }
 
+  // By the thread that starts the copies, or racecheck reports a hazard between the two.
   void init_barriers() const {
-    if (is_leader_ && lane_index() < kStages) {
-      init_barrier(full(lane_index()), 1);
-      init_barrier(empty(lane_index()), kSplitThreads);
+    if (is_leader_ && elect_one()) {
+#pragma unroll
+      for (int stage = 0; stage < kStages; ++stage) {
+        init_barrier(full(stage), 1);
+        init_barrier(empty(stage), kSplitThreads);
+      }
       fence_barrier_init();
     }
+    __syncwarp();
   }
 
   // Fills a range of stages for the first time.
