@@ -69,7 +69,7 @@ def test_strided_and_misaligned_operands(target, activations):
     weight = mxfp4.MXFP4Tensor(q.codes[::2, 16:48], q.scales[::2, 1:3])
     views = [x[:, 64:128], x[:, 1:65], x[:, ::4], x.T[:64], x[:1, :64].expand(64, -1)]
     views += [x.view(-1)[3 : 3 + 64 * 64].view(64, 64), x.view(8, 8, 256).transpose(0, 1)[..., :64]]
-    for view in views:
+    for view in views[0].contiguous(), *views:  # what is prepared for the first suits no other
         result = target.linear(view, weight, bias, activations=activations)
         assert_right(result, answer(view, weight, bias, activations), TOLERANCES[activations])
 

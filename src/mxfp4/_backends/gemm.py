@@ -33,6 +33,8 @@ class Operand:
     layout: Layout = PLAIN
     # To apply before quantising, as rotation.py says. A back end sees one only if it `rotates`.
     rotation: Rotation | None = None
+    # Whether every call's tensor is sure to be, so that no call need ask.
+    is_contiguous: bool = False
 
     @property
     def is_float(self) -> bool:

@@ -124,16 +124,17 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         return self._bind(program, gemm.device, self._multiply_entry(gemm))
 
     def _multiply_entry(self, gemm: Gemm) -> Entry:
-        """That of a `Multiply`. Every eager call pays for each line, so a product gets only its own.
+        """That of a `Multiply`. Copies stay in locals until the launch.
 
-        Copies stay in locals until the launch.
+        Every eager call pays for each line, so a product gets only those that it needs.
         """
         constants = {}
         if gemm.x.is_float:
             constants["x_scales"] = 0
             row_bytes = gemm.k * gemm.x.dtype.itemsize
+            or_strided = "" if gemm.x.is_contiguous else " or not rows.is_contiguous()"
             lines = [
-                f"if (x := rows.data_ptr()) % {ALIGNMENT} or not rows.is_contiguous():",
+                f"if (x := rows.data_ptr()) % {ALIGNMENT}{or_strided}:",
                 "    rows, row_bytes = aligned_rows(rows)",
                 f"    x, row_vectors = rows.data_ptr(), row_bytes // {ALIGNMENT}",
                 "else:",

@@ -1,6 +1,7 @@
 """The dense product. A call goes one way: check, plan, launch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -115,6 +116,8 @@ def _prepare(
     out_shape: tuple[int, ...],
     backend: str | None,
 ) -> _PreparedCall:
+    # The recogniser compares strides.
+    gemm = replace(gemm, x=replace(gemm.x, is_contiguous=tensors[0].is_contiguous()))
     variants = _prepared.get(key, ())
     known = (multiply for _, _, multiply, product in variants if product == gemm)
     multiply = next(known, None) or planning.prepare(gemm, backend)

@@ -32,7 +32,8 @@ def as_seen_by(backend: Backend, gemm: Gemm) -> Gemm:
     """A back end that does not rotate x gets it rotated."""
     if not gemm.x.rotation or backend.rotates(gemm):
         return gemm
-    return replace(gemm, x=replace(gemm.x, rotation=None, dtype=rotated_dtype(gemm.x.dtype)))
+    x = replace(gemm.x, rotation=None, dtype=rotated_dtype(gemm.x.dtype), is_contiguous=False)
+    return replace(gemm, x=x)
 
 
 def _prepare_on(backend: Backend, gemm: Gemm) -> Multiply:
