@@ -1,4 +1,4 @@
-// The portable kernel, with avx512_bf16.h's two instructions as Intel's manual defines them.
+// The portable kernel, with bf16_pairs.h's two instructions as Intel's manual defines them.
 #pragma once
 
 #include <initializer_list>

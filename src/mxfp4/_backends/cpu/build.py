@@ -16,7 +16,7 @@ _AVX2 = ("-mavx2", "-mfma")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni")
 # Fastest first, each with the instruction sets that it may use. features.cpp checks for the same.
 KERNELS: dict[str, tuple[str, ...]] = {
-    "avx512_zen": (*_AVX512, "-mavx512vbmi"),
+    "avx512_zen": (*_AVX512, "-mavx512vbmi", "-mavx512bf16"),
     "amx": (*_AVX512, "-mavx512bf16"),
     "avx512_vnni": _AVX512,
     # It must be asked for: it is slow on Intel, and has not been timed on AMD.

@@ -1,4 +1,4 @@
-// The instructions that the two AVX-512 kernels share. portable.h says what each name must do.
+// The instructions that the AVX-512 kernels share. portable.h says what each name must do.
 #pragma once
 
 #include <immintrin.h>

@@ -1,7 +1,8 @@
-// The instructions of the kernel for AMD's CPUs with AVX-512 VNNI, which also have VBMI.
+// The instructions of the kernel for AMD's CPUs with AVX-512 VNNI, which also have VBMI and bf16.
 #pragma once
 
 #include "avx512.h"
+#include "bf16_pairs.h"
 
 // Four units add vectors, and only two of them multiply.
 constexpr bool kAddersAreIdle = true;

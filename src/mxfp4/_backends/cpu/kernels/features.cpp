@@ -44,7 +44,7 @@ bool runs_amx() {
 
 // Intel's newer CPUs have the instructions too, but no idle adders.
 bool runs_avx512_zen() {
-  return runs_avx512_vnni() && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_is("amd");
+  return runs_avx512_bf16() && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_is("amd");
 }
 #else
 bool runs_avx2() { return false; }
