@@ -115,7 +115,7 @@ def test_experts_sum_a_few_ragged_columns_at_a_time(run, monkeypatch):
     layer = Mixture(5, 608, 64, bias=torch.bfloat16, device=CUDA)
     inputs, plan = layer.inputs(50), sorted_plan(2, (32, 16, 2))
     whole = run(plan, layer, *inputs)
-    monkeypatch.setattr(expert_plans, "COLUMNS_BYTES", 2 * 100 * 128 * 4)
+    monkeypatch.setattr(expert_plans, "COLUMNS_BYTES", 100 * 128 * 5)  # for two
     assert torch.equal(run(plan, layer, *inputs), whole)
     assert_close(whole, layer.answer(*inputs))
 
@@ -126,6 +126,33 @@ def test_many_picks_are_sorted_in_ragged_chunks(run, count, tokens, top_k):
     x, ids, weights = layer.inputs(tokens, top_k)
     ids[::7, 1] = count
     assert_close(run(usual_plan, layer, x, ids.int(), weights), layer.answer(x, ids, weights))
+
+
+def test_a_gate_that_overflows_spoils_its_tokens_in_w4a8(run):
+    layer = Mixture(6, 160, 224, bias=torch.bfloat16, device=CUDA)
+    layer.biases[0][2] = 2.0**100
+    inputs = layer.inputs(50)
+    result = run(sorted_plan(2, (32, 16, 2)), layer, *inputs, "fp8")
+    is_spoilt = (inputs[1] == 2).any(-1)
+    assert is_spoilt.any()
+    assert result[is_spoilt].isnan().all()
+    assert_close(result[~is_spoilt], layer.answer(*inputs, "fp8")[~is_spoilt], "fp8")
+
+
+@pytest.mark.parametrize("exponent", [-100, 0, 100])
+def test_ragged_outputs_keep_their_bits_beside_huge_and_non_finite_ones(run, exponent):
+    """The down bias is the whole of each pick's output. Experts differ widely, as features do."""
+    layer = Mixture(5, 160, 64, bias=torch.float32, device=CUDA)
+    layer.weights[1].codes.zero_()
+    outputs = layer.biases[1]
+    exponents = torch.randint(-12, 13, (5, 160)) + torch.arange(-14, 15, 7)[:, None] + exponent
+    outputs.copy_(((torch.rand(5, 160) + 1) * 2.0**exponents).bfloat16())
+    outputs[:, ::3] *= -1
+    outputs[1, 3], outputs[2, 20], outputs[3, 159] = torch.inf, torch.nan, -torch.inf
+    outputs[4, 48:64] = 0
+    x, ids, weights = layer.inputs(70, top_k=1)
+    result = run(sorted_plan(2, (32, 16, 2)), layer, x, ids, torch.ones_like(weights))
+    torch.testing.assert_close(result.float(), outputs[ids[:, 0]], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("tokens", [6, 40, 200])

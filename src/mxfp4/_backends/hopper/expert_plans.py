@@ -30,6 +30,7 @@ from mxfp4._backends.hopper.staging import (
     LANE_VALUES,
     MOST_ROW_TRIPS,
     TOKEN_SCALE_BYTES,
+    WARP_TILE,
     Tiles,
 )
 from mxfp4._backends.moe import Moe
@@ -66,10 +67,18 @@ def _with_output(gemm: Gemm, dtype: torch.dtype) -> Gemm:
 
 
 def _column_dtype(moe: Moe) -> torch.dtype:
-    """Of each pick's output. Beside W4A8's own roundings, one more to bf16 does not show."""
+    """Of each pick's output. Rounding to it must not show beside the call's other roundings."""
     x = moe.first.x
-    is_coarse = moe.second and (x.format, x.dtype) == ("fp8", torch.bfloat16)
-    return torch.bfloat16 if is_coarse else torch.float32
+    if not moe.second or x.dtype != torch.bfloat16:
+        return torch.float32
+    return torch.bfloat16 if x.format == "fp8" else torch.float16
+
+
+def _column_row_bytes(moe: Moe) -> int:
+    """With the scales of columns.cuh."""
+    dtype = _column_dtype(moe)
+    scales = PERSISTENT_FEATURES // WARP_TILE if dtype == torch.float16 else 0
+    return PERSISTENT_FEATURES * dtype.itemsize + scales
 
 
 def pick_slots(moe: Moe) -> int:
@@ -219,7 +228,7 @@ class SortedPlan:
                 staged_bytes = max(staged_bytes, self._staged_bytes(picks, down.k))
 
         columns, groups = _all_columns(moe.products[-1]), self._sorted_picks(moe).most_groups
-        column_bytes = picks * PERSISTENT_FEATURES * _column_dtype(moe).itemsize
+        column_bytes = picks * _column_row_bytes(moe)
         passes = ceil_div(len(columns), max(1, COLUMNS_BYTES // column_bytes))
         step = ceil_div(len(columns), passes)
         for some in (columns[first : first + step] for first in columns[::step]):

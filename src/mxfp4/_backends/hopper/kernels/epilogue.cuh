@@ -46,7 +46,7 @@ class Epilogue {
     store_token(fragment * kFragmentTokens + 1, sums.y, sums.w);
   }
 
- private:
+ protected:
   static constexpr int kValueBytes = value_bytes(kOutput);
 
   float bias_of(int feature) const {

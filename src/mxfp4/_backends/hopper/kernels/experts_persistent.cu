@@ -9,9 +9,8 @@
 // column of each group. Groups differ in size, so there is a main loop for each multiple of
 // kWidthStep tokens, and a tile takes the narrowest that holds it.
 //
-// The output's rows are in sorted order. Without a gate, it lies column after column:
-//
-//     | first column: row 0, 1, ... | next column: row 0, 1, ... | ...
+// The output's rows are in sorted order. Without a gate, it lies as columns.cuh says.
+#include "columns.cuh"
 #include "consumer.cuh"
 #include "gate.cuh"
 #include "gather.cuh"
@@ -173,10 +172,16 @@ inline auto epilogue_of(const SortedOperands& call, Operands& operands, const Gr
   if constexpr (kGated) {
     return GateEpilogue<STAGES_OUTPUT>(operands, warp_tile, first, end);
   } else {
+    const i64 rows_before = i64(tile.column - call.first_column) * call.picks;
     // The epilogue counts features from the weight's first, and not from the column's.
-    const i64 rows_before = i64(tile.column - call.first_column) * call.picks - tile.column;
-    operands.out.values += rows_before * (FEATURES * value_bytes(Type::OUTPUT));
-    return Epilogue<Type::OUTPUT, Type::BIAS, FEATURES>(operands, warp_tile, first, end);
+    operands.out.values += (rows_before - tile.column) * (FEATURES * value_bytes(Type::OUTPUT));
+    if constexpr (Type::OUTPUT == Type::kFp16) {
+      u8* scales = call.all.out.values + column_scales_offset(u64(call.columns) * call.picks);
+      return ScaledFp16Epilogue(operands, warp_tile, first, end,
+                                scales + rows_before * kColumnRowScales);
+    } else {
+      return Epilogue<Type::OUTPUT, Type::BIAS, FEATURES>(operands, warp_tile, first, end);
+    }
   }
 }
 

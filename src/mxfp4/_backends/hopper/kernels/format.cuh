@@ -17,7 +17,7 @@ constexpr int kValuesPerKBlock = kBlocksPerKBlock * kBlockValues;
 constexpr int kExponentBias = 127;
 constexpr int kLargestE2m1Exponent = 2;
 constexpr int kNanScale = 255;
-constexpr int kBf16MantissaBits = 7;
+constexpr int kBf16MantissaBits = 7, kFp32MantissaBits = 23;
 constexpr u32 kBf16Infinity = 0x7F80;
 constexpr u32 kFp32Nan = 0x7FFFFFFF;
 constexpr u32 kBf16Magnitude = 0x7FFF;
@@ -34,6 +34,10 @@ struct Vector {
 constexpr Pair twice(int value) { return u16(value) * 0x10001u; }
 // `exponent` in the exponent field of both bf16 halves, which is also a pair of powers of two.
 constexpr Pair fields(int exponent) { return twice(exponent * (1 << kBf16MantissaBits)); }
+
+inline float fp32_power_of_two(int exponent_field) {
+  return __int_as_float(exponent_field << kFp32MantissaBits);
+}
 
 // In both halves. NaN wins, and as an integer compares above infinity.
 inline Pair larger_magnitude(Pair pair) {

@@ -13,11 +13,6 @@
 constexpr int kRescaleExponent = 6;
 constexpr u32 kE4m3Nans = 0x7F7F7F7F;
 
-inline float fp32_power_of_two(int exponent_field) {
-  constexpr int kFp32MantissaBits = 23;
-  return __int_as_float(exponent_field << kFp32MantissaBits);
-}
-
 // ---- Weights: one max scale for each row, over a whole split of K ----
 
 // E5M2 takes the same rescale, with 2^13 for 2^6, and allows a larger scale gap.

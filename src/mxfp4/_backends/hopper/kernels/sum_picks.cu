@@ -1,12 +1,12 @@
 // Sums each token's picks in float32 with their routing weights, in the picks' order. It reads some
 // columns of experts_persistent's output, 16 bytes to a lane.
+#include "columns.cuh"
 #include "routing.cuh"
 
 constexpr int kLaneValues = sizeof(uint4) / value_bytes(Type::INPUT);
 constexpr int kTokenLanes = FEATURES / kLaneValues;
 constexpr int kInFlight = 4;
 static_assert(kWarpSize % kTokenLanes == 0 && kTokenLanes % kInFlight == 0);
-static_assert(Type::INPUT == Type::kFp32 || Type::INPUT == Type::kBf16);
 
 // expert_operands.py packs this field by field.
 struct SumOperands {
@@ -17,15 +17,20 @@ struct SumOperands {
   u32 tokens, first_column;
 };
 
-inline void add_weighted(float (&sums)[kLaneValues], uint4 term, float weight) {
+inline void add_weighted(float (&sums)[kLaneValues], uint4 term, u32 scale, float weight) {
   constexpr u32 kHighHalf = 0xFFFF0000;
   const u32 words[] = {term.x, term.y, term.z, term.w};
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) {
-    const u32 bits = Type::INPUT == Type::kFp32 ? words[i % 4]
-                     : i % 2                    ? words[i / 2] & kHighHalf
-                                                : words[i / 2] << 16;
-    sums[i] = fmaf(__uint_as_float(bits), weight, sums[i]);
+    float value;
+    if constexpr (Type::INPUT == Type::kFp32) {
+      value = __uint_as_float(words[i]);
+    } else if constexpr (Type::INPUT == Type::kBf16) {
+      value = __uint_as_float(i % 2 ? words[i / 2] & kHighHalf : words[i / 2] << 16);
+    } else {
+      value = fp16_to_float(words[i / 2] >> i % 2 * 16) * fp32_power_of_two(scale);
+    }
+    sums[i] = fmaf(value, weight, sums[i]);
   }
 }
 
@@ -51,7 +56,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 token = blockIdx.x * (THREADS / kTokenLanes) + threadIdx.x / kTokenLanes;
   const u32 lane = threadIdx.x % kTokenLanes;
   const u32 feature = (call.first_column + blockIdx.y) * FEATURES + lane * kLaneValues;
-  const uint4* column = call.columns + u64(blockIdx.y) * routing.picks * kTokenLanes + lane;
+  const u64 rows_before = u64(blockIdx.y) * routing.picks;
+  const uint4* column = call.columns + rows_before * kTokenLanes + lane;
+  const u8* column_scales = reinterpret_cast<const u8*>(call.columns) +
+                            column_scales_offset(u64(gridDim.y) * routing.picks) +
+                            rows_before * kColumnRowScales + lane * kLaneValues / kWarpTileFeatures;
 
   float sums[kLaneValues] = {};
 #pragma unroll 1
@@ -67,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 #pragma unroll 1
     for (u32 done = 0; done < count; done += kInFlight) {
       uint4 terms[kInFlight];
+      u32 scales[kInFlight];
       float weights[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -74,10 +84,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const float weight = __shfl_sync(kAllLanes, own_weight, done + i, kTokenLanes);
         const bool counts = row != kSkipped && feature < kFeatures;
         terms[i] = counts ? __ldcg(column + u64(row) * kTokenLanes) : uint4{};
+        scales[i] = counts && Type::INPUT == Type::kFp16
+                        ? __ldcg(column_scales + u64(row) * kColumnRowScales)
+                        : 0;
         weights[i] = counts ? weight : 0;
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) add_weighted(sums, terms[i], weights[i]);
+      for (int i = 0; i < kInFlight; ++i) add_weighted(sums, terms[i], scales[i], weights[i]);
     }
   }
   if (token < call.tokens && feature < kFeatures) {
