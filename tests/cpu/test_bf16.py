@@ -66,12 +66,13 @@ def test_nothing_is_flushed_or_overflows_at_the_ends_of_the_range(exponent):
     assert torch.equal(result.double(), answer(x.bfloat16(), weight, activations="unquantized"))
 
 
-def test_every_code_under_every_scale():
+@pytest.mark.parametrize("m", [1, 5])
+def test_every_code_under_every_scale(m):
     """A call for each scale, since one that cannot be folded takes its whole weight tile along."""
     codes = torch.arange(16, dtype=torch.uint8)[:, None].repeat(1, 16) * 0x11
     for byte in range(256):
         weight = mxfp4.MXFP4Tensor(codes, torch.full((16, 1), byte, dtype=torch.uint8))
-        x = torch.eye(32).bfloat16()[:5] * 2.0 ** ((127 - byte) // 2)
+        x = torch.eye(32).bfloat16()[:m] * 2.0 ** ((127 - byte) // 2)
         result = TARGET.linear(x, weight, **EXACT)
         expected = answer(x, weight, activations="unquantized")
         torch.testing.assert_close(result.double(), expected, rtol=0, atol=0, equal_nan=True)
@@ -92,7 +93,16 @@ def test_a_subnormal_total_outlives_later_k_tiles():
     assert TARGET.linear(x, mxfp4.quantize(values), **EXACT).item() == 2.0**-140
 
 
-@pytest.mark.parametrize("m", [15, 16, 17, 32, 33, 48, 49])
+def test_one_row_finds_a_scale_that_cannot_be_folded_in_any_place():
+    x, codes = torch.ones(1, 288).bfloat16(), torch.full((40, 144), 0x11, dtype=torch.uint8)
+    for place in range(40 * 9):
+        scales = torch.full((40, 9), 127, dtype=torch.uint8)
+        scales.view(-1)[place] = 255
+        result = TARGET.linear(x, mxfp4.MXFP4Tensor(codes, scales), **EXACT)
+        assert result.isnan().nonzero().tolist() == [[0, place // 9]]
+
+
+@pytest.mark.parametrize("m", [1, 15, 16, 17, 32, 33, 48, 49])
 def test_each_side_of_a_tile_register(m):
     x, weight = spread(TARGET.randn(64, 544), 9), TARGET.weight(45, 544)
     result = TARGET.linear(x[-m:], weight, **EXACT)
@@ -110,9 +120,11 @@ def test_it_is_this_kernels_product_that_runs(kernel):
     weight.codes[0, :16] = weight.scales[0, 0] = 0
     result = TARGET.linear(x, weight, **EXACT)
     assert not torch.equal(result, TARGET.linear(x.float(), weight, **EXACT))
+    assert torch.equal(TARGET.linear(x[:1], weight, **EXACT), result[:1])
     weight.scales[1, 0] = 1  # which cannot be folded
     unfolded = TARGET.linear(x, weight, **EXACT)
     assert torch.equal(result[:, 2:], unfolded[:, 2:]) == ("amx" not in kernel)
+    assert torch.equal(TARGET.linear(x[:1], weight, **EXACT), unfolded[:1])
 
 
 @pytest.mark.parametrize("case", CONTRACT)

@@ -8,6 +8,14 @@
 // Operands are staged and decoded in bf16_product.h's order. But the sums stay in the tile
 // registers for a whole k-tile, so each scale is folded into its weights, which is exact. A weight
 // tile with a scale that cannot be folded goes to bf16_product.h.
+//
+// For a single row, decoding is nearly all the work. There the operands change sides, which gives
+// the same bits. A vector then holds one block of one column, so the weights need no transposing,
+// and the scale only chooses a table:
+//
+//                     | activations 4 |      a pair in each row
+//     | weights 6 |   | sums 0        |
+//     | weights 7 |   | sums 1        |
 #pragma once
 
 #include <array>
@@ -24,6 +32,7 @@ struct AmxProduct : Bf16Product {
   static constexpr int kMostScaleExponent = kExponentBias - kLargestE2m1Exponent;
   // For fewer rows of W4A4, integers are faster, since their weights take less decoding.
   static constexpr int kLeastQuantizedRows = 16;
+  static constexpr int kBlockPairs = kBlockValues / 2;
 
   static bool stage(const Activations& x, i64 row, i64 first_block, int count,
                     StagedKTile& staged) {
@@ -41,53 +50,65 @@ struct AmxProduct : Bf16Product {
       const bool is_zero = !((codes[i][0] | codes[i][1] | codes[i][2] | codes[i][3]) & kCodeSizes);
       if (exponent + kLargestE2m1Exponent >= kLimitExponent) return false;
       if (exponent <= kLeastActivationExponent && !is_zero) return false;
-      const u32 drop = (kMostScaleExponent - exponent) << kMantissaBits;
-      UNROLL for (int first = 0; first < kBlockWords * kOperandsPerWord; first += kLanes) {
-        Words nibbles = {};
-        UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-          nibbles[lane] = codes[i][(first + lane) / kOperandsPerWord];
-        }
-        const Words largest = look_up_halves(kLargestValues.data(), nibbles >> step_shifts());
-        store(staged.values[i] + first,
-              subtract_or_zero(largest, broadcast<Words>(drop | drop >> 16)));
-      }
+      decode_row(codes[i], scales[i], staged.values[i]);
     }
     return true;
   }
 
-  // Fills in the operands. A lane of the result is not zero if its column's are wrong.
-  INLINE static Words decode_folded(const PackedBlock& packed, Decoded& decoded) {
-    constexpr u32 kLeast = power_of_two(kLeastScaleExponent);
-    constexpr u32 kMost = power_of_two(kMostScaleExponent);
+  // Decodes one row's block as activations are staged, if no value is subnormal or infinite.
+  INLINE static void decode_row(const void* codes, u8 scale, u32* pairs) {
+    UNROLL for (int first = 0; first < kBlockPairs; first += kLanes) {
+      Words shifts = {};
+      UNROLL for (int lane = 0; lane < kLanes; ++lane) shifts[lane] =
+          (first + lane) / kBlockWords * kCodeBits;
+      store(pairs + first,
+            look_up_halves(kScaledValues[scale].data(), repeat_quad(codes) >> shifts));
+    }
+  }
+
+  // Fills in the operands, in the order of the staged pairs.
+  INLINE static void decode_folded(const PackedBlock& packed, Decoded& decoded) {
+    UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const Words exponents = Words(packed.scales[v]) & kInfinity;
+      const Words drop = (kMostScale - exponents) | (kMostScale - exponents) >> 16;
+      UNROLL for (int word = 0; word < kBlockWords; ++word) {
+        UNROLL for (int step = 0; step < kOperandsPerWord; ++step) {
+          const Words largest =
+              look_up_halves(kLargestValues.data(), packed.words[v][word] >> step * kCodeBits);
+          decoded.operands[step][word][v] = subtract_or_zero(largest, drop);
+        }
+      }
+    }
+  }
+
+  // A lane is not zero if one of its columns has a scale that cannot be folded.
+  INLINE static Words unfit_lanes(const PackedBlock& packed) {
     Words unfit = {};
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
       const Words exponents = Words(packed.scales[v]) & kInfinity;
-      const Words drop = (kMost - exponents) | (kMost - exponents) >> 16;
       Words all_codes = {};
-      UNROLL for (int word = 0; word < kBlockWords; ++word) {
-        const Words codes = packed.words[v][word];
-        all_codes |= codes;
-        UNROLL for (int step = 0; step < kOperandsPerWord; ++step) {
-          const Words largest = look_up_halves(kLargestValues.data(), codes >> step * kCodeBits);
-          decoded.operands[word][step][v] = subtract_or_zero(largest, drop);
-        }
-      }
+      UNROLL for (const Words codes : packed.words[v]) all_codes |= codes;
       // A block of zeros usually has the least scale of all, and that does no harm.
-      unfit |= Words(exponents > kMost) | (Words(exponents < kLeast) & all_codes & kCodeSizes);
+      unfit |=
+          Words(exponents > kMostScale) | (Words(exponents < kLeastScale) & all_codes & kCodeSizes);
     }
     return unfit;
   }
 
+  // The same for a whole weight tile. It looks at the codes only if it has to.
+  INLINE static bool can_fold(const WeightTile& weight_tile) {
+    if (weight_tile.has_scales_within(kLeastScale >> kMantissaBits, kMostScale >> kMantissaBits))
+      return true;
+    Words unfit = {};
+    DO_NOT_UNROLL for (int block = 0; block < weight_tile.blocks(); ++block) unfit |=
+        unfit_lanes(weight_tile[block]);
+    return !any(unfit);
+  }
+
  private:
   static constexpr u32 kCodeSizes = 0x77777777;
-
-  INLINE static Words step_shifts() {
-    Words shifts = {};
-    UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-      shifts[lane] = lane % kOperandsPerWord * kCodeBits;
-    }
-    return shifts;
-  }
+  static constexpr u32 kLeastScale = power_of_two(kLeastScaleExponent);
+  static constexpr u32 kMostScale = power_of_two(kMostScaleExponent);
 
   // The elements under the largest scale, as bf16. Lowering their exponents gives any other scale.
   // Neither zero has a sign, so that both stay zero.
@@ -99,6 +120,19 @@ struct AmxProduct : Bf16Product {
     }
     return values;
   }();
+
+  // The same for each scale byte.
+  alignas(kCacheLineBytes) static constexpr std::array<std::array<u16, 16>, 256> kScaledValues =
+      [] {
+        std::array<std::array<u16, 16>, 256> values = {};
+        for (int exponent = 2 - kExponentBias; exponent <= kMostScaleExponent; ++exponent) {
+          const int drop = (kMostScaleExponent - exponent) << (kMantissaBits - 16);
+          for (int code = 0; code < 16; ++code) {
+            values[exponent + kExponentBias][code] = max(kLargestValues[code] - drop, 0);
+          }
+        }
+        return values;
+      }();
 };
 
 // It holds its thread's tile registers while it lives.
@@ -107,17 +141,34 @@ class Microkernel<AmxProduct> {
  public:
   using StagedKTile = AmxProduct::StagedKTile;
 
-  // A tile register is always filled. The sums of the rows that do not belong are never used.
+  // A short register tile is filled up. The sums of the rows that do not belong are never used.
   static constexpr int kRowsReadPastEnd = kTileRegisterRows - 1;
 
-  Microkernel() { configure_tile_registers(); }
+  explicit Microkernel(i64 most_rows) : is_for_one_row_(most_rows == 1) {
+    constexpr int kBlockRowBytes = AmxProduct::kBlockPairs * sizeof(u32);
+    // The right operand's rows are a block's pairs, and the sums are as wide as it is.
+    const int rows = is_for_one_row_ ? kLanes : int(min<i64>(most_rows, kTileRegisterRows));
+    const int row_bytes = is_for_one_row_ ? sizeof(float) : sizeof(Floats);
+    const TileShape sums = {rows, row_bytes}, left = {rows, kBlockRowBytes},
+                    right = {AmxProduct::kBlockPairs, row_bytes};
+    const TileShape x = is_for_one_row_ ? right : left, weights = is_for_one_row_ ? left : right;
+    configure_tile_registers({sums, sums, sums, sums, x, x, weights, weights});
+  }
   Microkernel(const Microkernel&) = delete;
   ~Microkernel() { release_tile_registers(); }
 
   template <class AfterTile>
-  static void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
-                       const WeightTile& next, TileRow* totals, bool first,
-                       const AfterTile& after_tile) {
+  void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
+                const WeightTile& next, TileRow* totals, bool first,
+                const AfterTile& after_tile) const {
+    const auto multiply_unfolded = [&] {
+      Microkernel<Bf16Product>::multiply(x, rows, weight_tile, next, totals, first, after_tile);
+    };
+    if (is_for_one_row_) {
+      if (!AmxProduct::can_fold(weight_tile)) return multiply_unfolded();
+      multiply_one_row(*x, weight_tile, next, *totals, first);
+      return after_tile(0, 1);
+    }
     const int blocks = weight_tile.blocks(), tiles = int(ceil_div(rows, kRows));
     Prefetcher prefetcher(next, tiles);
     Decoded decoded[AmxProduct::kBlocksPerKTile];
@@ -128,13 +179,12 @@ class Microkernel<AmxProduct> {
     int next_block = 0;
     tile(rows, x, decoded, blocks, prefetcher, sums, [&](int block) {
       DO_NOT_UNROLL for (; next_block < min(block + 1 + kBlocksAhead, blocks); ++next_block) {
-        unfit |= AmxProduct::decode_folded(weight_tile[next_block], decoded[next_block]);
+        const PackedBlock packed = weight_tile[next_block];
+        AmxProduct::decode_folded(packed, decoded[next_block]);
+        unfit |= AmxProduct::unfit_lanes(packed);
       }
     });
-    if (any(unfit)) {
-      return Microkernel<Bf16Product>::multiply(x, rows, weight_tile, next, totals, first,
-                                                after_tile);
-    }
+    if (any(unfit)) return multiply_unfolded();
     // During each later one, they add the one before to the totals. In the tile registers, a
     // subnormal total would be flushed.
     for (int row = 0; row < rows; row += kRows) {
@@ -166,6 +216,41 @@ class Microkernel<AmxProduct> {
   static constexpr int kBlocksAhead = 2;
   // The first register of each kind.
   static constexpr int kTopSums = 0, kBottomSums = 2, kActivations = 4, kWeights = 6;
+
+  static void multiply_one_row(const StagedKTile& x, const WeightTile& weight_tile,
+                               const WeightTile& next, TileRow& total, bool first) {
+    const int blocks = weight_tile.blocks();
+    Prefetcher prefetcher(next, 1);
+    alignas(kCacheLineBytes)
+        u32 decoded[AmxProduct::kBlocksPerKTile][kTileColumns][AmxProduct::kBlockPairs];
+    zero_sums<kTopSums>();
+    DO_NOT_UNROLL for (int ahead = 0; ahead < blocks + kBlocksAhead; ++ahead) {
+      if (ahead < blocks) {
+        prefetcher.step();
+        UNROLL for (int v = 0; v < kTileVectors; ++v) {
+          UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+            const int row = v * kLanes + lane;
+            AmxProduct::decode_row(weight_tile.codes_of(row, ahead),
+                                   weight_tile.scale_of(row, ahead), decoded[ahead][row]);
+          }
+        }
+      }
+      if (const int block = ahead - kBlocksAhead; block >= 0) {
+        load_tile<kActivations>(x.values[block], sizeof(u32));
+        load_tile<kWeights>(decoded[block][0], sizeof decoded[0][0]);
+        add_tile_products<kTopSums, kWeights, kActivations>();
+        load_tile<kWeights + 1>(decoded[block][kLanes], sizeof decoded[0][0]);
+        add_tile_products<kTopSums + 1, kWeights + 1, kActivations>();
+      }
+    }
+    TileRow sums;
+    store_tile<kTopSums>(&sums[0], sizeof(float));
+    store_tile<kTopSums + 1>(&sums[1], sizeof(float));
+    UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const Floats sum = Floats(shuffle<row_of_lane>(Words(sums[v])));
+      total[v] = first ? sum : total[v] + sum;
+    }
+  }
 
   // Takes at most kRows of the rows, and writes `sums` only at the end.
   template <class BeforeBlock>
@@ -205,4 +290,6 @@ class Microkernel<AmxProduct> {
     store_tile<kSums>(&sums[0][0], sizeof *sums);
     store_tile<kSums + 1>(&sums[0][1], sizeof *sums);
   }
+
+  bool is_for_one_row_;
 };

@@ -2,9 +2,10 @@
 //
 // A block is summed without its scale, which one float32 multiply-add then applies. So any weight
 // is in range. A look-up decodes the same nibble of both halves of a word of codes, and so pairs
-// elements that are four apart. Activations are staged to match:
+// elements that are four apart. Activations are staged to match, one nibble of all four words
+// after another:
 //
-//   | 0 4 | 1 5 | 2 6 | 3 7 | 8 12 | 9 13 | ...      a word each
+//   | 0 4 | 8 12 | 16 20 | 24 28 | 1 5 | 9 13 | ...      a word each
 #pragma once
 
 #include "rotation.h"
@@ -44,11 +45,11 @@ struct Bf16Product {
         }
       }
       UNROLL for (int part = 0; part < FloatBlock::kParts; ++part) {
-        const Halves values = Halves(pairs[part]), sizes = values & u16(~kSignBit >> 16);
+        const Halves sizes = Halves(pairs[part]) & u16(~kSignBit >> 16);
         out_of_range |= Halves((sizes != 0) & (sizes < kLeastSize));
         out_of_range |= Halves((sizes >= kSizeLimit) & (sizes < u16(kInfinity >> 16)));
-        store(staged.values[i] + part * kLanes, shuffle<paired_element>(values));
       }
+      store(staged.values[i], shuffle<paired_element>(load<Vector<u16, kBlockValues>>(pairs)));
     }
     return !any(Words(out_of_range));
   }
@@ -78,7 +79,7 @@ struct Bf16Product {
       UNROLL for (int step = 0; step < kOperandsPerWord; ++step) {
         const Operand w[] = {weights.operand(word, step, 0), weights.operand(word, step, 1)};
         UNROLL for (int row = 0; row < kRows; ++row) {
-          const Words pair = broadcast<Words>(x[row].values[block][word * kOperandsPerWord + step]);
+          const Words pair = broadcast<Words>(x[row].values[block][step * kBlockWords + word]);
           UNROLL for (int v = 0; v < kTileVectors; ++v) add_bf16_products(dots[row][v], w[v], pair);
         }
       }
@@ -95,6 +96,7 @@ struct Bf16Product {
   static constexpr u16 kSizeLimit = power_of_two(kLimitExponent) >> 16;
 
   static constexpr int paired_element(int half) {
-    return half / kWordValues * kWordValues + half % kWordValues / 2 + half % 2 * kOperandsPerWord;
+    const int step = half / 2 / kBlockWords, word = half / 2 % kBlockWords;
+    return word * kWordValues + step + half % 2 * kOperandsPerWord;
   }
 };

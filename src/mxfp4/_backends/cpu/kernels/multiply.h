@@ -98,7 +98,7 @@ Outcome multiply_in_slabs(const MultiplyOperands& whole, typename StagedSlab<Pro
       });
       if (!in_range) return;
       TileRow* own_totals = totals.data() + worker * schedule.task_totals();
-      const Microkernel<Product> microkernel;
+      const Microkernel<Product> microkernel(slab.x.rows);
       tasks.take(worker,
                  [&](i64 task) { run_task(slab, x, schedule[task], microkernel, own_totals); });
     });

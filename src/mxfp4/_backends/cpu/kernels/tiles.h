@@ -44,6 +44,8 @@ class Microkernel {
   // How many more rows of `x` than it is given must be readable.
   static constexpr int kRowsReadPastEnd = 0;
 
+  explicit Microkernel(i64 /* most_rows */) {}
+
   // Adds to `totals`, or overwrites them if `first`. Both `x` and `totals` have one for each row.
   // `after_tile(first_row, rows)` is called as each tile's totals are ready.
   template <class AfterTile>

@@ -117,12 +117,35 @@ class WeightTile {
     for (int byte = 0; byte < bytes; byte += kCacheLineBytes) prefetch<kL1>(scales_ + byte);
   }
 
- private:
   INLINE const u8* codes_of(int row, i64 index) const {
     return codes_ + index * kCodeTileBytes + row / kCodeTileRows * code_tile_gap_ +
            row % kCodeTileRows * kBlockBytes;
   }
 
+  INLINE u8 scale_of(int row, int index) const {
+    const u64 block = first_block_in_tile_ + index;
+    return (scales_ + scale_word_of_block(block) + scale_byte_ +
+            scale_byte_of_block(block))[scale_word_of_row(row, 0) + scale_byte_of_row(row)];
+  }
+
+  // Rows of padding count too.
+  INLINE bool has_scales_within(u8 least, u8 most) const {
+    using Bytes = Vector<u8, sizeof(Words)>;
+    Bytes farthest = {};
+    DO_NOT_UNROLL for (int index = 0; index < blocks_; ++index) {
+      const u64 block = first_block_in_tile_ + index;
+      const u32 first_byte = 0xFFu << 8 * (scale_byte_ + scale_byte_of_block(block));
+      UNROLL for (int row = 0; row < kTileColumns; row += kLanes) {
+        const Bytes line =
+            load<Bytes>(scales_ + scale_word_of_block(block) + scale_word_of_row(row, 0));
+        farthest =
+            max(farthest, Bytes(Words(line - least) & first_byte << 8 * scale_byte_of_row(row)));
+      }
+    }
+    return !any(Words(farthest > u8(most - least)));
+  }
+
+ private:
   const u8* codes_;
   i64 code_tile_gap_;
   const u8* scales_;
