@@ -111,11 +111,12 @@ def test_unsorted_experts_on_ragged_splits(run, tokens, top_k, activations):
         assert_close(result, layer.answer(x, ids, weights, activations), activations)
 
 
-def test_experts_sum_a_few_ragged_columns_at_a_time(run, monkeypatch):
+@pytest.mark.parametrize("tiling", [(32, 16, 2), (64, 64, 1)], ids=["float32", "scaled"])
+def test_experts_sum_a_few_ragged_columns_at_a_time(run, monkeypatch, tiling):
     layer = Mixture(5, 608, 64, bias=torch.bfloat16, device=CUDA)
-    inputs, plan = layer.inputs(50), sorted_plan(2, (32, 16, 2))
+    inputs, plan = layer.inputs(50), sorted_plan(2, tiling)
     whole = run(plan, layer, *inputs)
-    monkeypatch.setattr(expert_plans, "COLUMNS_BYTES", 100 * 128 * 5)  # for two
+    monkeypatch.setattr(expert_plans, "COLUMNS_BYTES", 2 * 100 * 128 * 4)
     assert torch.equal(run(plan, layer, *inputs), whole)
     assert_close(whole, layer.answer(*inputs))
 
@@ -151,18 +152,19 @@ def test_ragged_outputs_keep_their_bits_beside_huge_and_non_finite_ones(run, exp
     outputs[1, 3], outputs[2, 20], outputs[3, 159] = torch.inf, torch.nan, -torch.inf
     outputs[4, 48:64] = 0
     x, ids, weights = layer.inputs(70, top_k=1)
-    result = run(sorted_plan(2, (32, 16, 2)), layer, x, ids, torch.ones_like(weights))
+    result = run(sorted_plan(2, (64, 64, 1)), layer, x, ids, torch.ones_like(weights))
     torch.testing.assert_close(result.float(), outputs[ids[:, 0]], rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("tokens", [6, 40, 200])
-def test_the_second_product_reads_no_row_before_it_is_stored(run, tokens):
+def test_the_second_product_reads_no_row_before_it_is_stored(run, monkeypatch, tokens):
     """Calls follow each other closely, so a row that is read too soon holds the last call's."""
     layer = Mixture(48, 4096, 256, device=CUDA)
     calls = [[tensor.contiguous() for tensor in layer.inputs(tokens, top_k=6)] for _ in range(3)]
     experts = layer.pack()
-    with_no_overlap = sorted_plan(2, (64, 64, 1))
-    expected = [run(with_no_overlap, layer, *call) for call in calls]
+    with monkeypatch.context() as with_no_overlap:
+        with_no_overlap.setattr(expert_plans, "_MOST_COUNTED_TOKENS", 0)
+        expected = [run(usual_plan, layer, *call) for call in calls]
     mxfp4.moe(calls[0][0], experts, *calls[0][1:])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -48,6 +48,8 @@ COLUMNS_BYTES = 1 << 29
 
 # Larger tiles lose more to the fence before each count than the earlier start gains.
 _MOST_COUNTED_TOKENS = 32
+# Smaller tiles lose more to finding the scales of fp16 outputs than the fewer bytes gain.
+_LEAST_SCALED_TOKENS = 64
 _SUM_THREADS = 256
 _INDEX_BYTES, _GROUP_BYTES = 4, 8
 
@@ -64,21 +66,6 @@ def _gate_macros(gemm: Gemm) -> Macros:
 
 def _with_output(gemm: Gemm, dtype: torch.dtype) -> Gemm:
     return replace(gemm, epilogue=replace(gemm.epilogue, out_dtype=dtype))
-
-
-def _column_dtype(moe: Moe) -> torch.dtype:
-    """Of each pick's output. Rounding to it must not show beside the call's other roundings."""
-    x = moe.first.x
-    if not moe.second or x.dtype != torch.bfloat16:
-        return torch.float32
-    return torch.bfloat16 if x.format == "fp8" else torch.float16
-
-
-def _column_row_bytes(moe: Moe) -> int:
-    """With the scales of columns.cuh."""
-    dtype = _column_dtype(moe)
-    scales = PERSISTENT_FEATURES // WARP_TILE if dtype == torch.float16 else 0
-    return PERSISTENT_FEATURES * dtype.itemsize + scales
 
 
 def pick_slots(moe: Moe) -> int:
@@ -152,6 +139,21 @@ class SortedPlan:
             return False
         return x.format != "mxfp4" and (x.dtype, x.rotation) == (torch.bfloat16, None)
 
+    def _column_dtype(self, moe: Moe) -> torch.dtype:
+        """Of each pick's output. Rounding to it must not show beside the call's other roundings."""
+        x = moe.first.x
+        if not moe.second or x.dtype != torch.bfloat16:
+            return torch.float32
+        if x.format == "fp8":
+            return torch.bfloat16
+        return torch.float16 if self.tokens >= _LEAST_SCALED_TOKENS else torch.float32
+
+    def _column_row_bytes(self, moe: Moe) -> int:
+        """With the scales of columns.cuh."""
+        dtype = self._column_dtype(moe)
+        scales = PERSISTENT_FEATURES // WARP_TILE if dtype == torch.float16 else 0
+        return PERSISTENT_FEATURES * dtype.itemsize + scales
+
     def _staged_bytes(self, rows: int, k: int) -> int:
         return rows * round_up(k, K_BLOCK) * self.value_bytes
 
@@ -174,7 +176,7 @@ class SortedPlan:
     def _multiply(self, moe: Moe, product: int, x: Rows, columns: range) -> Launch:
         gemm, ring, picks = moe.products[product], self._ring, self._sorted_picks(moe)
         if not gemm.epilogue.glu:
-            gemm = _with_output(gemm, _column_dtype(moe))
+            gemm = _with_output(gemm, self._column_dtype(moe))
         kernel = CudaKernel.of(
             "experts_persistent",
             tokens=self.tokens,
@@ -206,11 +208,11 @@ class SortedPlan:
             features=PERSISTENT_FEATURES,
             shape_n=last.n,
             shape_k=last.k,
-            input=TYPE_NAMES[_column_dtype(moe)],
+            input=TYPE_NAMES[self._column_dtype(moe)],
             output=TYPE_NAMES[moe.first.epilogue.out_dtype],
             bias=TYPE_NAMES[None],
         )
-        token_lanes = PERSISTENT_FEATURES * _column_dtype(moe).itemsize // ALIGNMENT
+        token_lanes = PERSISTENT_FEATURES * self._column_dtype(moe).itemsize // ALIGNMENT
         grid = ceil_div(last.m // summed_picks * token_lanes, _SUM_THREADS), len(columns), 1
         arguments = operands.sum_operands(moe, summed_picks, columns.start)
         return Launch(kernel, arguments, grid, _SUM_THREADS)
@@ -228,7 +230,7 @@ class SortedPlan:
                 staged_bytes = max(staged_bytes, self._staged_bytes(picks, down.k))
 
         columns, groups = _all_columns(moe.products[-1]), self._sorted_picks(moe).most_groups
-        column_bytes = picks * _column_row_bytes(moe)
+        column_bytes = picks * self._column_row_bytes(moe)
         passes = ceil_div(len(columns), max(1, COLUMNS_BYTES // column_bytes))
         step = ceil_div(len(columns), passes)
         for some in (columns[first : first + step] for first in columns[::step]):
