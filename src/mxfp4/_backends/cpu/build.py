@@ -19,7 +19,7 @@ KERNELS: dict[str, tuple[str, ...]] = {
     "avx512_zen": (*_AVX512, "-mavx512vbmi", "-mavx512bf16"),
     "amx": (*_AVX512, "-mavx512bf16"),
     "avx512_vnni": _AVX512,
-    # It must be asked for: it is slow on Intel, and has not been timed on AMD.
+    # It must be asked for: on Intel, the bf16 dot product is slower than float32 FMAs.
     "avx512_bf16": (*_AVX512, "-mavx512bf16"),
     "avx2": _AVX2,
     "portable": (),
