@@ -123,6 +123,7 @@ def test_quantizer(planned, call):
     call[0](TARGET, *call[1:])
 
 
+@pytest.mark.thorough
 @cases(
     (quantize.test_every_finite_16_bit_value_leads_a_block, "even", BF16),
     (quantize.test_every_finite_16_bit_value_leads_a_block, "rceil", FP16),

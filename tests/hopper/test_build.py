@@ -43,6 +43,7 @@ def test_the_chosen_plans_compile_and_keep_to_their_registers(shape, activations
     assert most_spilled(planner.choose(gemm, H100_SMS), gemm) <= MOST_SPILLED_BYTES
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16])
 @pytest.mark.parametrize(
     ("tokens", "cluster", "k"),
