@@ -1,5 +1,7 @@
 """Edges that only the CPU kernels have."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,22 @@ def test_a_row_gets_the_same_bits_in_any_batch(target, activations):
     assert_right(whole, answer(x, weight, activations=activations))
     for m in range(1, len(x)):
         assert torch.equal(target.linear(x[-m:], weight, **options), whole[-m:])
+
+
+@pytest.mark.parametrize("exponent", [*range(-80, -74), *range(67, 73)])
+def test_one_row_loses_nothing_where_its_sums_change_scale(target, exponent):
+    """Three blocks make the least sum or the greatest, and the fourth has the farthest scale."""
+    x, is_small = torch.zeros(2, 256), exponent < 0
+    x[:, :96] = 2.0**exponent * (1 + 2**-23 if is_small else 2 - 2**-23)
+    codes = torch.full((32, 128), 0 if is_small else 0x77, dtype=torch.uint8)
+    codes[:, 0] |= 1
+    for low, high in itertools.product(range(93, 98), range(141, 146)):
+        scales = torch.full((32, 8), low if is_small else high, dtype=torch.uint8)
+        scales[:, 3] = high if is_small else low
+        weight = mxfp4.MXFP4Tensor(codes, scales)
+        both = target.linear(x, weight, activations="unquantized")
+        assert_right(both, answer(x, weight, activations="unquantized"))
+        assert torch.equal(target.linear(x[:1], weight, activations="unquantized"), both[:1])
 
 
 @pytest.mark.usefixtures("_restore_threads")

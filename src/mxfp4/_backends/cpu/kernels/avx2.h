@@ -19,13 +19,29 @@ INLINE Words biased_integers(Words codes) {
   return Words(_mm256_shuffle_epi8(table, __m256i(codes & kLowNibbles)));
 }
 
-INLINE Floats elements(Words codes) {
-  // The look-up has only eight entries, so the sign comes from the code shifted to the top. The
-  // table is flipped beforehand by the three other bits that come along.
-  constexpr int kToTop = 32 - kCodeBits;
-  const Words table = load<Words>(kElements) ^ (Words{0, 1, 2, 3, 4, 5, 6, 7} << kToTop);
-  const Words found = Words(_mm256_permutevar8x32_epi32(__m256i(table), __m256i(codes)));
-  return Floats(found ^ (codes << kToTop));
+// Byte `kByte` of each element as bf16, in both quads.
+template <int kByte>
+constexpr int element_byte(int index) {
+  return 2 * (index % 16) + kByte;
+}
+
+// In each quad, the lanes' low halves and then their high halves.
+constexpr int byte_by_halves(int index) {
+  return index / 16 * 16 + index % 8 / 2 * 4 + index % 16 / 8 * 2 + index % 2;
+}
+
+// No look-up has 16 floats, so each of a bf16's bytes has its own. All but the last step are shared
+// by several nibbles, and the compiler does them once.
+INLINE Floats elements(Words codes, int nibble) {
+  using Bytes = Vector<u8, sizeof codes>;
+  const Words ordered = Words(shuffle<byte_by_halves>(Bytes(codes)));
+  const __m256i index = __m256i(ordered >> nibble % 2 * kCodeBits & kLowNibbles);
+  const Bytes table = load<Bytes>(kBf16Elements);
+  const __m256i low = _mm256_shuffle_epi8(__m256i(shuffle<element_byte<0>>(table)), index);
+  const __m256i high = _mm256_shuffle_epi8(__m256i(shuffle<element_byte<1>>(table)), index);
+  const Words pairs = Words(nibble < kWordValues / 2 ? _mm256_unpacklo_epi8(low, high)
+                                                     : _mm256_unpackhi_epi8(low, high));
+  return Floats(nibble / 2 % 2 ? pairs >> 16 << 16 : pairs << 16);
 }
 
 INLINE Vector<u8, kBlockBytes> low_bytes(const Words (&words)[2]) {

@@ -12,8 +12,8 @@ constexpr int kTileRows = 6;
 using Words = Vector<u32, kLanes>;
 using Floats = Vector<float, kLanes>;
 
-INLINE Floats elements(Words codes) {
-  return _mm512_permutexvar_ps(__m512i(codes), load<__m512>(kElements));
+INLINE Floats elements(Words codes, int nibble) {
+  return _mm512_permutexvar_ps(__m512i(codes >> nibble * kCodeBits), load<__m512>(kElements));
 }
 
 INLINE Vector<u8, kBlockBytes> low_bytes(const Words (&words)[1]) {

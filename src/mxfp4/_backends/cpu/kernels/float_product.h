@@ -6,13 +6,18 @@
 #include "quantize.h"
 #include "weights.h"
 
-struct FloatProduct {
-  static constexpr int kBlocksPerKTile = 4;
+template <int kBlocks>
+struct FloatProductOf {
+  static constexpr int kBlocksPerKTile = kBlocks;
   // Each nibble of a word of codes is one operand.
   static constexpr int kOperandsPerWord = kWordValues;
 
   struct StagedKTile {
     float values[kBlocksPerKTile][2][kBlockBytes];  // the even elements of a block, then the odd
+
+    INLINE float operand(int block, int word, int step) const {
+      return values[block][step % 2][word * (kWordValues / 2) + step / 2];
+    }
   };
 
   static bool stage(const Activations& x, i64 row, i64 first_block, int count,
@@ -57,7 +62,7 @@ struct FloatProduct {
   using Decoded = DecodedBlock<Operand, kOperandsPerWord>;
 
   INLINE static Operand decode(Words codes, int step, Floats scales) {
-    return elements(codes >> step * kCodeBits) * scales;
+    return elements(codes, step) * scales;
   }
 
   template <int kRows, class WeightBlock>
@@ -67,10 +72,12 @@ struct FloatProduct {
       UNROLL for (int step = 0; step < kOperandsPerWord; ++step) {
         const Operand w[] = {weights.operand(word, step, 0), weights.operand(word, step, 1)};
         UNROLL for (int row = 0; row < kRows; ++row) {
-          const float value = x[row].values[block][step % 2][word * (kWordValues / 2) + step / 2];
+          const float value = x[row].operand(block, word, step);
           UNROLL for (int v = 0; v < kTileVectors; ++v) sums[row][v] += w[v] * value;
         }
       }
     }
   }
 };
+
+using FloatProduct = FloatProductOf<4>;

@@ -6,6 +6,7 @@
 
 #include "epilogue.h"
 #include "float_product.h"
+#include "float_row_product.h"
 #include "fp8.h"
 #include "integer_product.h"
 #include "paired_product.h"
@@ -122,6 +123,10 @@ inline Outcome multiply(const MultiplyOperands& operands) {
       if (outcome != Outcome::kOutOfRange) return outcome;
     }
 #endif
+    if (operands.x.rows == 1) {
+      const Outcome outcome = multiply_floats<FloatRowProduct>(operands);
+      if (outcome != Outcome::kOutOfRange) return outcome;
+    }
     return multiply_floats<FloatProduct>(operands);
   }
 #ifdef HAS_AMX_PRODUCT

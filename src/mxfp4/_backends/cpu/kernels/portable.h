@@ -26,8 +26,9 @@ INLINE Words biased_integers(Words codes) {
   return Words((size ^ negative) - negative + kIntegerBias);
 }
 
-// kElements of the low nibble of each lane.
-INLINE Floats elements(Words codes) {
+// kElements of one nibble of each lane.
+INLINE Floats elements(Words codes, int nibble) {
+  codes >>= nibble * kCodeBits;
   // From code 2 up, the code's bits are the float's. 0 and 1 are E2M1's subnormals.
   using Ints = Vector<i32, kLanes>;
   const Ints code = Ints(codes & kLargestCode);
