@@ -64,6 +64,13 @@ def test_a_kernel_that_cannot_run_here_still_compiles(name):
     assert cxx.compile_cached(build.sources(), "library.cpp", unoptimised)
 
 
+@on_x86
+def test_a_fortifying_compiler_leaves_vector_stores_inline():
+    """Ubuntu's fortifies by default. A call for each store doubled one row's time on AMX."""
+    options = (*build.options("amx"), "-U_FORTIFY_SOURCE", "-D_FORTIFY_SOURCE=3")
+    assert b"__memcpy_chk" not in cxx.compile_cached(build.sources(), "library.cpp", options)
+
+
 @pytest.mark.parametrize(("name", "message"), [("sse", "no such kernel"), ("avx2", "not for this")])
 def test_a_kernel_that_cannot_be_forced(monkeypatch, name, message):
     monkeypatch.setattr(build, "supported_kernels", lambda: ("portable",))

@@ -40,17 +40,17 @@ INLINE To convert(From from) {
   return __builtin_convertvector(from, To);
 }
 
-// Neither needs any alignment.
+// Neither needs any alignment. With _FORTIFY_SOURCE, std::memcpy could become a call.
 template <class T>
 INLINE T load(const void* from) {
   T value;
-  std::memcpy(&value, from, sizeof value);
+  __builtin_memcpy(&value, from, sizeof value);
   return value;
 }
 
 template <class T>
 INLINE void store(void* to, T value) {
-  std::memcpy(to, &value, sizeof value);
+  __builtin_memcpy(to, &value, sizeof value);
 }
 
 // As __builtin_prefetch numbers them.
