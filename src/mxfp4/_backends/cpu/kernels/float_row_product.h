@@ -57,11 +57,10 @@ class Microkernel<FloatRowProduct> {
     for (int start = 0; start < weight_tile.blocks();) {
       const int left = weight_tile.blocks() - start;
       if (is_in_range && left >= 2 * kRunBlocks) {
-        add_runs<2, true>(*x, weight_tile, start, kRunBlocks, prefetcher, *totals, first);
+        add_runs<2>(*x, weight_tile, start, kRunBlocks, prefetcher, *totals, first);
         start += 2 * kRunBlocks;
       } else {
-        add_runs<1, false>(*x, weight_tile, start, min(left, kRunBlocks), prefetcher, *totals,
-                           first);
+        add_runs<1>(*x, weight_tile, start, min(left, kRunBlocks), prefetcher, *totals, first);
         start += kRunBlocks;
       }
       first = false;
@@ -77,7 +76,7 @@ class Microkernel<FloatRowProduct> {
     return Floats(2 * power_of_two(0) - Words(scales));
   }
 
-  template <int kRuns, bool kScalesSums>
+  template <int kRuns>
   INLINE static void add_runs(const StagedKTile& x, const WeightTile& weight_tile, int start,
                               int blocks, Prefetcher& prefetcher, TileRow& total, bool first) {
     TileRow sums[kRuns] = {};
@@ -87,7 +86,7 @@ class Microkernel<FloatRowProduct> {
         prefetcher.step();
         packed[run] = weight_tile[block + run * kRunBlocks];
       }
-      accumulate<kRuns, kScalesSums>(sums, x, block, packed);
+      accumulate(sums, x, block, packed);
     }
     UNROLL for (int run = 0; run < kRuns; ++run) {
       UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -96,10 +95,11 @@ class Microkernel<FloatRowProduct> {
     }
   }
 
-  // One block of each run.
-  template <int kRuns, bool kScalesSums>
+  // One block of each run. FloatProduct's own loop would do for a lone run, but is slower.
+  template <int kRuns>
   INLINE static void accumulate(TileRow (&sums)[kRuns], const StagedKTile& x, int block,
                                 const PackedBlock (&packed)[kRuns]) {
+    constexpr bool kScalesSums = kRuns > 1;  // a lone run may have any scales
     const auto scale_sums = [&](auto factor_of) {
       UNROLL for (int run = 0; run < kRuns; ++run) {
         UNROLL for (int v = 0; v < kTileVectors; ++v) sums[run][v] *=
