@@ -53,6 +53,11 @@ void load_tile(const void* from, i64 stride) {
 }
 
 template <int kTile>
+void stream_tile(const void* from, i64 stride) {
+  load_tile<kTile>(from, stride);
+}
+
+template <int kTile>
 void store_tile(void* to, i64 stride) {
   const TileRegister& tile = tile_register<kTile>();
   for (int row = 0; row < tile.rows; ++row) {

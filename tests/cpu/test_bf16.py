@@ -93,18 +93,21 @@ def test_a_subnormal_total_outlives_later_k_tiles():
     assert TARGET.linear(x, mxfp4.quantize(values), **EXACT).item() == 2.0**-140
 
 
-def test_one_row_finds_a_scale_that_cannot_be_folded_in_any_place():
-    x, codes = torch.ones(1, 288).bfloat16(), torch.full((40, 144), 0x11, dtype=torch.uint8)
-    for place in range(40 * 9):
-        scales = torch.full((40, 9), 127, dtype=torch.uint8)
+@pytest.mark.parametrize("m", [1, 2])
+def test_a_scale_that_cannot_be_folded_is_found_in_any_place(m):
+    n, blocks = 40, 21
+    x = torch.ones(m, blocks * 32).bfloat16()
+    codes = torch.full((n, blocks * 16), 0x11, dtype=torch.uint8)
+    for place in range(n * blocks):
+        scales = torch.full((n, blocks), 127, dtype=torch.uint8)
         scales.view(-1)[place] = 255
         result = TARGET.linear(x, mxfp4.MXFP4Tensor(codes, scales), **EXACT)
-        assert result.isnan().nonzero().tolist() == [[0, place // 9]]
+        assert result.isnan().nonzero().tolist() == [[row, place // blocks] for row in range(m)]
 
 
-@pytest.mark.parametrize("m", [1, 15, 16, 17, 32, 33, 48, 49])
+@pytest.mark.parametrize("m", [1, 15, 16, 17, 32, 33, 48, 49, 65])
 def test_each_side_of_a_tile_register(m):
-    x, weight = spread(TARGET.randn(64, 544), 9), TARGET.weight(45, 544)
+    x, weight = spread(TARGET.randn(96, 544), 9), TARGET.weight(45, 544)
     result = TARGET.linear(x[-m:], weight, **EXACT)
     assert_right(result, answer(x[-m:], weight, activations="unquantized"))
     assert torch.equal(result, TARGET.linear(x, weight, **EXACT)[-m:])

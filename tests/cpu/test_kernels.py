@@ -45,6 +45,19 @@ def test_one_row_loses_nothing_where_its_sums_change_scale(target, exponent):
         assert torch.equal(target.linear(x[:1], weight, activations="unquantized"), both[:1])
 
 
+def test_one_row_finds_a_far_scale_in_any_place(target):
+    """Divided by that scale, the sum of the blocks before it would overflow."""
+    n, blocks = 32, 29
+    x = torch.full((1, blocks * 32), 4.0)
+    codes = torch.full((n, blocks * 16), 0x22, dtype=torch.uint8)
+    for place in range(n * blocks):
+        scales = torch.full((n, blocks), 127, dtype=torch.uint8)
+        scales.view(-1)[place] = 1
+        weight = mxfp4.pack(mxfp4.MXFP4Tensor(codes, scales))
+        result = target.linear(x, weight, activations="unquantized")
+        assert torch.equal(result[0], 128.0 * (scales == 127).sum(1))
+
+
 @pytest.mark.usefixtures("_restore_threads")
 @pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1000, 4128), (301, 150, 1184)])

@@ -53,6 +53,12 @@ INLINE void load_tile(const void* from, i64 stride) {
   asm volatile("tileloadd (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
 }
 
+// The same, for memory that should not push other lines out of L1.
+template <int kTile>
+INLINE void stream_tile(const void* from, i64 stride) {
+  asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(from), "r"(stride), "i"(kTile) : "memory");
+}
+
 template <int kTile>
 INLINE void store_tile(void* to, i64 stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" : : "r"(to), "r"(stride), "i"(kTile) : "memory");

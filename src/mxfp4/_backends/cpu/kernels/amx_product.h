@@ -8,14 +8,6 @@
 // Operands are staged and decoded in bf16_product.h's order. But the sums stay in the tile
 // registers for a whole k-tile, so each scale is folded into its weights, which is exact. A weight
 // tile with a scale that cannot be folded goes to bf16_product.h.
-//
-// For a single row, decoding is nearly all the work. There the operands change sides, which gives
-// the same bits. A vector then holds one block of one column, so the weights need no transposing,
-// and the scale only chooses a table:
-//
-//                     | activations 4 |      a pair in each row
-//     | weights 6 |   | sums 0        |
-//     | weights 7 |   | sums 1        |
 #pragma once
 
 #include <array>
@@ -24,7 +16,11 @@
 #include "quantize.h"
 #include "tiles.h"
 
-struct AmxProduct : Bf16Product {
+// Decoded, a weight tile takes two thirds of L1, so the activations are streamed past it. The spare
+// line keeps a tile register's rows of them out of each other's cache sets.
+using UnfoldedProduct = Bf16ProductOf<16, 1>;
+
+struct AmxProduct : UnfoldedProduct {
   // The two share Bf16Product's limit, so that no product's last bit is subnormal.
   static constexpr int kLeastScaleExponent = -32;
   static constexpr int kLeastActivationExponent = kLeastExponent - kLeastScaleExponent;
@@ -33,6 +29,7 @@ struct AmxProduct : Bf16Product {
   // For fewer rows of W4A4, integers are faster, since their weights take less decoding.
   static constexpr int kLeastQuantizedRows = 16;
   static constexpr int kBlockPairs = kBlockValues / 2;
+  static constexpr int kBlockRowBytes = kBlockPairs * sizeof(u32);
 
   static bool stage(const Activations& x, i64 row, i64 first_block, int count,
                     StagedKTile& staged) {
@@ -81,6 +78,20 @@ struct AmxProduct : Bf16Product {
     }
   }
 
+  // Whether every scale can be folded. It looks at the codes only if it has to.
+  INLINE static bool can_fold(const WeightTile& weight_tile) {
+    if (weight_tile.has_scales_within(kLeastScale >> kMantissaBits, kMostScale >> kMantissaBits))
+      return true;
+    Words unfit = {};
+    for (int i = 0; i < weight_tile.blocks(); ++i) unfit |= unfit_lanes(weight_tile[i]);
+    return !any(unfit);
+  }
+
+ private:
+  static constexpr u32 kCodeSizes = 0x77777777;
+  static constexpr u32 kLeastScale = power_of_two(kLeastScaleExponent);
+  static constexpr u32 kMostScale = power_of_two(kMostScaleExponent);
+
   // A lane is not zero if one of its columns has a scale that cannot be folded.
   INLINE static Words unfit_lanes(const PackedBlock& packed) {
     Words unfit = {};
@@ -94,21 +105,6 @@ struct AmxProduct : Bf16Product {
     }
     return unfit;
   }
-
-  // The same for a whole weight tile. It looks at the codes only if it has to.
-  INLINE static bool can_fold(const WeightTile& weight_tile) {
-    if (weight_tile.has_scales_within(kLeastScale >> kMantissaBits, kMostScale >> kMantissaBits))
-      return true;
-    Words unfit = {};
-    DO_NOT_UNROLL for (int block = 0; block < weight_tile.blocks(); ++block) unfit |=
-        unfit_lanes(weight_tile[block]);
-    return !any(unfit);
-  }
-
- private:
-  static constexpr u32 kCodeSizes = 0x77777777;
-  static constexpr u32 kLeastScale = power_of_two(kLeastScaleExponent);
-  static constexpr u32 kMostScale = power_of_two(kMostScaleExponent);
 
   // The elements under the largest scale, as bf16. Lowering their exponents gives any other scale.
   // Neither zero has a sign, so that both stay zero.
@@ -141,54 +137,47 @@ class Microkernel<AmxProduct> {
  public:
   using StagedKTile = AmxProduct::StagedKTile;
 
+  static constexpr int kMostRows = 2 * kTileRegisterRows;
   // A short register tile is filled up. The sums of the rows that do not belong are never used.
   static constexpr int kRowsReadPastEnd = kTileRegisterRows - 1;
 
-  explicit Microkernel(i64 most_rows) : is_for_one_row_(most_rows == 1) {
-    constexpr int kBlockRowBytes = AmxProduct::kBlockPairs * sizeof(u32);
-    // The right operand's rows are a block's pairs, and the sums are as wide as it is.
-    const int rows = is_for_one_row_ ? kLanes : int(min<i64>(most_rows, kTileRegisterRows));
-    const int row_bytes = is_for_one_row_ ? sizeof(float) : sizeof(Floats);
-    const TileShape sums = {rows, row_bytes}, left = {rows, kBlockRowBytes},
-                    right = {AmxProduct::kBlockPairs, row_bytes};
-    const TileShape x = is_for_one_row_ ? right : left, weights = is_for_one_row_ ? left : right;
+  explicit Microkernel(i64 most_rows) {
+    const int rows = int(min<i64>(most_rows, kTileRegisterRows));
+    const TileShape sums = {rows, sizeof(Floats)}, x = {rows, AmxProduct::kBlockRowBytes},
+                    weights = {AmxProduct::kBlockPairs, sizeof(Words)};
     configure_tile_registers({sums, sums, sums, sums, x, x, weights, weights});
   }
   Microkernel(const Microkernel&) = delete;
   ~Microkernel() { release_tile_registers(); }
 
   template <class AfterTile>
-  void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
-                const WeightTile& next, TileRow* totals, bool first,
-                const AfterTile& after_tile) const {
-    const auto multiply_unfolded = [&] {
-      Microkernel<Bf16Product>::multiply(x, rows, weight_tile, next, totals, first, after_tile);
-    };
-    if (is_for_one_row_) {
-      if (!AmxProduct::can_fold(weight_tile)) return multiply_unfolded();
-      multiply_one_row(*x, weight_tile, next, *totals, first);
-      return after_tile(0, 1);
+  static void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
+                       const WeightTile& next, TileRow* totals, bool first,
+                       const AfterTile& after_tile) {
+    if (!AmxProduct::can_fold(weight_tile)) {
+      return Microkernel<UnfoldedProduct>::multiply(x, rows, weight_tile, next, totals, first,
+                                                    after_tile);
     }
-    const int blocks = weight_tile.blocks(), tiles = int(ceil_div(rows, kRows));
+    const int blocks = weight_tile.blocks(), tiles = int(ceil_div(rows, kMostRows));
     Prefetcher prefetcher(next, tiles);
     Decoded decoded[AmxProduct::kBlocksPerKTile];
-    TileRow sums[kRows];
+    TileRow sums[kMostRows];
 
-    // While AMX multiplies the first register tile, the vector units decode the weights.
-    Words unfit = {};
+    // While AMX multiplies the first register tile, the vector units decode the weights. If no
+    // other tile needs them, they go round a ring that takes less of L1.
+    const int place_mask = (tiles == 1 ? kRingBlocks : AmxProduct::kBlocksPerKTile) - 1;
     int next_block = 0;
-    tile(rows, x, decoded, blocks, prefetcher, sums, [&](int block) {
-      DO_NOT_UNROLL for (; next_block < min(block + 1 + kBlocksAhead, blocks); ++next_block) {
-        const PackedBlock packed = weight_tile[next_block];
-        AmxProduct::decode_folded(packed, decoded[next_block]);
-        unfit |= AmxProduct::unfit_lanes(packed);
+    tile(rows, x, blocks, sums, [&](int block) -> const Decoded& {
+      prefetcher.step();
+      for (; next_block < min(block + 1 + kBlocksAhead, blocks); ++next_block) {
+        AmxProduct::decode_folded(weight_tile[next_block], decoded[next_block & place_mask]);
       }
+      return decoded[block & place_mask];
     });
-    if (any(unfit)) return multiply_unfolded();
     // During each later one, they add the one before to the totals. In the tile registers, a
     // subnormal total would be flushed.
-    for (int row = 0; row < rows; row += kRows) {
-      const int height = min(rows - row, kRows), rows_left = rows - row - height;
+    for (int row = 0; row < rows; row += kMostRows) {
+      const int height = min(rows - row, kMostRows), rows_left = rows - row - height;
       int added = 0;
       const auto add_up_to = [&](int end) {
         for (; added < end; ++added) {
@@ -199,8 +188,11 @@ class Microkernel<AmxProduct> {
         }
       };
       if (rows_left) {
-        tile(rows_left, x + row + kRows, decoded, blocks, prefetcher, sums,
-             [&](int block) { add_up_to(block + 1 == blocks ? kRows : block * kRowsPerBlock); });
+        tile(rows_left, x + row + kMostRows, blocks, sums, [&](int block) -> const Decoded& {
+          prefetcher.step();
+          add_up_to(block + 1 == blocks ? kMostRows : block * kRowsPerBlock);
+          return decoded[block];
+        });
       }
       add_up_to(height);
       after_tile(row, height);
@@ -210,63 +202,31 @@ class Microkernel<AmxProduct> {
  private:
   using Decoded = AmxProduct::Decoded;
 
-  static constexpr int kRows = 2 * kTileRegisterRows;
-  static constexpr int kRowsPerBlock = kRows / AmxProduct::kBlocksPerKTile;
+  static constexpr int kRowsPerBlock = kMostRows / AmxProduct::kBlocksPerKTile;
   // A tile register cannot load what has been stored until the stores have reached the cache.
-  static constexpr int kBlocksAhead = 2;
+  static constexpr int kBlocksAhead = 2, kRingBlocks = 4;
+  static_assert(kBlocksAhead < kRingBlocks);
   // The first register of each kind.
   static constexpr int kTopSums = 0, kBottomSums = 2, kActivations = 4, kWeights = 6;
 
-  static void multiply_one_row(const StagedKTile& x, const WeightTile& weight_tile,
-                               const WeightTile& next, TileRow& total, bool first) {
-    const int blocks = weight_tile.blocks();
-    Prefetcher prefetcher(next, 1);
-    alignas(kCacheLineBytes)
-        u32 decoded[AmxProduct::kBlocksPerKTile][kTileColumns][AmxProduct::kBlockPairs];
-    zero_sums<kTopSums>();
-    DO_NOT_UNROLL for (int ahead = 0; ahead < blocks + kBlocksAhead; ++ahead) {
-      if (ahead < blocks) {
-        prefetcher.step();
-        UNROLL for (int v = 0; v < kTileVectors; ++v) {
-          UNROLL for (int lane = 0; lane < kLanes; ++lane) {
-            const int row = v * kLanes + lane;
-            AmxProduct::decode_row(weight_tile.codes_of(row, ahead),
-                                   weight_tile.scale_of(row, ahead), decoded[ahead][row]);
-          }
-        }
-      }
-      if (const int block = ahead - kBlocksAhead; block >= 0) {
-        load_tile<kActivations>(x.values[block], sizeof(u32));
-        load_tile<kWeights>(decoded[block][0], sizeof decoded[0][0]);
-        add_tile_products<kTopSums, kWeights, kActivations>();
-        load_tile<kWeights + 1>(decoded[block][kLanes], sizeof decoded[0][0]);
-        add_tile_products<kTopSums + 1, kWeights + 1, kActivations>();
-      }
-    }
-    TileRow sums;
-    store_tile<kTopSums>(&sums[0], sizeof(float));
-    store_tile<kTopSums + 1>(&sums[1], sizeof(float));
-    UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const Floats sum = Floats(shuffle<row_of_lane>(Words(sums[v])));
-      total[v] = first ? sum : total[v] + sum;
-    }
-  }
-
-  // Takes at most kRows of the rows, and writes `sums` only at the end.
-  template <class BeforeBlock>
-  INLINE static void tile(int rows, const StagedKTile* x, const Decoded* weights, int blocks,
-                          Prefetcher& prefetcher, TileRow* sums, const BeforeBlock& before_block) {
+  // Takes at most kMostRows of the rows, and writes `sums` only at the end.
+  template <class WeightsOf>
+  INLINE static void tile(int rows, const StagedKTile* x, int blocks, TileRow* sums,
+                          const WeightsOf& weights_of) {
     const bool has_bottom = rows > kTileRegisterRows;
     zero_sums<kTopSums>();
     if (has_bottom) zero_sums<kBottomSums>();
     DO_NOT_UNROLL for (int block = 0; block < blocks; ++block) {
-      prefetcher.step();
-      before_block(block);
-      const auto& first_pairs = weights[block].operands[0][0];
+      const auto& first_pairs = weights_of(block).operands[0][0];
+      // All the loads come first. That is no slower, and faster whenever the CPU throttles AMX.
+      stream_tile<kActivations>(x->values[block], sizeof *x);
       load_tile<kWeights>(&first_pairs[0], sizeof first_pairs);
+      if (has_bottom) stream_tile<kActivations + 1>(x[kTileRegisterRows].values[block], sizeof *x);
       load_tile<kWeights + 1>(&first_pairs[1], sizeof first_pairs);
-      accumulate<kTopSums, kActivations>(x, block);
-      if (has_bottom) accumulate<kBottomSums, kActivations + 1>(x + kTileRegisterRows, block);
+      add_tile_products<kTopSums, kActivations, kWeights>();
+      if (has_bottom) add_tile_products<kBottomSums, kActivations + 1, kWeights>();
+      add_tile_products<kTopSums + 1, kActivations, kWeights + 1>();
+      if (has_bottom) add_tile_products<kBottomSums + 1, kActivations + 1, kWeights + 1>();
     }
     store_sums<kTopSums>(sums);
     if (has_bottom) store_sums<kBottomSums>(sums + kTileRegisterRows);
@@ -278,18 +238,9 @@ class Microkernel<AmxProduct> {
     zero_tile<kSums + 1>();
   }
 
-  template <int kSums, int kX>
-  INLINE static void accumulate(const StagedKTile* x, int block) {
-    load_tile<kX>(x->values[block], sizeof *x);
-    add_tile_products<kSums, kX, kWeights>();
-    add_tile_products<kSums + 1, kX, kWeights + 1>();
-  }
-
   template <int kSums>
   INLINE static void store_sums(TileRow* sums) {
     store_tile<kSums>(&sums[0][0], sizeof *sums);
     store_tile<kSums + 1>(&sums[0][1], sizeof *sums);
   }
-
-  bool is_for_one_row_;
 };

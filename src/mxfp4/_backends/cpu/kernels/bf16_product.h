@@ -11,8 +11,9 @@
 #include "rotation.h"
 #include "weights.h"
 
-struct Bf16Product {
-  static constexpr int kBlocksPerKTile = 8;
+template <int kBlocks, int kSpareLines = 0>
+struct Bf16ProductOf {
+  static constexpr int kBlocksPerKTile = kBlocks;
   static constexpr int kOperandsPerWord = kWordValues / 2;
   // From here up, half a value's last bit is a normal number, and so is every sum but zero.
   static constexpr int kLeastExponent = -118;
@@ -20,7 +21,7 @@ struct Bf16Product {
   static constexpr int kLimitExponent = 120;
 
   struct StagedKTile {
-    u32 values[kBlocksPerKTile][kBlockWords * kOperandsPerWord];
+    u32 values[kBlocksPerKTile + kSpareLines][kBlockWords * kOperandsPerWord];  // a line each
   };
 
   // False if a value is so small that a sum could be flushed, or so large that one could overflow.
@@ -100,3 +101,5 @@ struct Bf16Product {
     return word * kWordValues + step + half % 2 * kOperandsPerWord;
   }
 };
+
+using Bf16Product = Bf16ProductOf<8>;

@@ -42,7 +42,7 @@ class Microkernel<FloatRowProduct> {
  public:
   using StagedKTile = FloatRowProduct::StagedKTile;
 
-  static constexpr int kRowsReadPastEnd = 0;
+  static constexpr int kMostRows = 1, kRowsReadPastEnd = 0;
 
   explicit Microkernel(i64 /* most_rows */) {}
 

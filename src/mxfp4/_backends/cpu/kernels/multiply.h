@@ -16,11 +16,13 @@
 #include "tasks.h"
 
 #if defined(HAS_AMX_PRODUCT)
-#include "amx_product.h"
+#include "amx_row_product.h"
 using BestBf16Product = AmxProduct;
+using BestBf16RowProduct = AmxRowProduct;
 #elif defined(HAS_BF16_PRODUCT)
 #include "bf16_product.h"
 using BestBf16Product = Bf16Product;
+using BestBf16RowProduct = Bf16Product;
 #endif
 
 enum class Outcome { kDone, kOutOfMemory, kOutOfRange };
@@ -78,10 +80,11 @@ template <class Product>
 Outcome multiply_in_slabs(const MultiplyOperands& whole, typename StagedSlab<Product>::Stage* stage,
                           typename StagedSlab<Product>::FinishRow* finish_row = nullptr) {
   const i64 blocks = whole.x.blocks, row_bytes = StagedSlab<Product>::row_bytes(blocks);
-  const i64 slab_rows = even_rows(whole.x.rows, kSlabBytes / row_bytes);
+  constexpr int kRows = Microkernel<Product>::kMostRows;
+  const i64 slab_rows = even_rows(whole.x.rows, kSlabBytes / row_bytes, kRows);
   for (i64 first_row = 0; first_row < whole.x.rows; first_row += slab_rows) {
     const MultiplyOperands slab = slab_of(whole, first_row, slab_rows);
-    const Schedule schedule(slab.pool, slab.x.rows, slab.weight.rows, blocks, row_bytes);
+    const Schedule schedule(slab.pool, slab.x.rows, slab.weight.rows, blocks, row_bytes, kRows);
     StagedSlab<Product> x(slab.x.rows, blocks, Microkernel<Product>::kRowsReadPastEnd);
     const Buffer<TileRow> totals(schedule.workers() * schedule.task_totals());
     if (!x || !totals) return Outcome::kOutOfMemory;
@@ -119,7 +122,8 @@ inline Outcome multiply(const MultiplyOperands& operands) {
   if (operands.mode != Mode::kMxfp4) {
 #ifdef HAS_BF16_PRODUCT
     if (operands.x.type == Type::kBf16) {
-      const Outcome outcome = multiply_floats<BestBf16Product>(operands);
+      const Outcome outcome = operands.x.rows == 1 ? multiply_floats<BestBf16RowProduct>(operands)
+                                                   : multiply_floats<BestBf16Product>(operands);
       if (outcome != Outcome::kOutOfRange) return outcome;
     }
 #endif

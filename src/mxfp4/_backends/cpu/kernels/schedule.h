@@ -26,9 +26,9 @@ constexpr i64 kLeastBlockProducts = 32768;
 constexpr i64 kDecodingRows = 2;
 constexpr i64 kTasksPerWorker = 4;
 
-// The size of the fewest equal parts, of at most about `most` rows, in whole tiles.
-constexpr i64 even_rows(i64 rows, i64 most) {
-  return round_up(ceil_div(rows, ceil_div(rows, max<i64>(most, 1))), kTileRows);
+// The size of the fewest equal parts, of at most about `most` rows, in whole register tiles.
+constexpr i64 even_rows(i64 rows, i64 most, int tile_rows) {
+  return round_up(ceil_div(rows, ceil_div(rows, max<i64>(most, 1))), tile_rows);
 }
 
 struct Task {
@@ -38,15 +38,16 @@ struct Task {
 
 class Schedule {
  public:
-  Schedule(const ThreadPool& pool, i64 m, i64 n, i64 blocks, i64 staged_row_bytes) : m_(m), n_(n) {
+  Schedule(const ThreadPool& pool, i64 m, i64 n, i64 blocks, i64 staged_row_bytes, int tile_rows)
+      : m_(m), n_(n) {
     const double block_products = double(m + kDecodingRows) * round_up(n, kTileColumns) * blocks;
     workers_ = pool.workers_for(block_products, kLeastBlockProducts);
     const i64 wanted = workers_ > 1 ? workers_ * kTasksPerWorker : 1;
-    rows_ = even_rows(m, kMostTaskRows);
-    const bool resident = rows_ <= kTileRows || rows_ * staged_row_bytes <= kResidentBytes;
+    rows_ = even_rows(m, kMostTaskRows, tile_rows);
+    const bool resident = m <= kTileRows || min(m, rows_) * staged_row_bytes <= kResidentBytes;
     columns_ = resident ? kTileColumns : kWideTaskColumns;
     while (tasks() < wanted && columns_ > kTileColumns) columns_ /= 2;
-    while (tasks() < wanted && rows_ > kTileRows) rows_ = round_up(rows_ / 2, kTileRows);
+    while (tasks() < wanted && rows_ > tile_rows) rows_ = round_up(rows_ / 2, tile_rows);
   }
 
   int workers() const { return workers_; }

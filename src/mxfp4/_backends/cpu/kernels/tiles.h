@@ -41,6 +41,8 @@ class Microkernel {
  public:
   using StagedKTile = typename Product::StagedKTile;
 
+  // Of a register tile.
+  static constexpr int kMostRows = kTileRows;
   // How many more rows of `x` than it is given must be readable.
   static constexpr int kRowsReadPastEnd = 0;
 

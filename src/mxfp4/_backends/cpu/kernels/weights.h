@@ -128,18 +128,21 @@ class WeightTile {
             scale_byte_of_block(block))[scale_word_of_row(row, 0) + scale_byte_of_row(row)];
   }
 
-  // Rows of padding count too.
+  // Only for a weight tile that starts a scale tile. Rows of padding count too.
   INLINE bool has_scales_within(u8 least, u8 most) const {
     using Bytes = Vector<u8, sizeof(Words)>;
+    // Of a word of scales, the bytes that are this column tile's.
+    const u32 own = (kTileColumns > kCodeTileRows ? 0xFFFFFFFF : 0x00FF00FF) << 8 * scale_byte_;
     Bytes farthest = {};
-    DO_NOT_UNROLL for (int index = 0; index < blocks_; ++index) {
-      const u64 block = first_block_in_tile_ + index;
-      const u32 first_byte = 0xFFu << 8 * (scale_byte_ + scale_byte_of_block(block));
-      UNROLL for (int row = 0; row < kTileColumns; row += kLanes) {
-        const Bytes line =
-            load<Bytes>(scales_ + scale_word_of_block(block) + scale_word_of_row(row, 0));
-        farthest =
-            max(farthest, Bytes(Words(line - least) & first_byte << 8 * scale_byte_of_row(row)));
+    for (int first = 0; first < blocks_; first += kScaleTileBlocks) {
+      UNROLL for (int line = 0; line < kScaleTileLines; ++line) {
+        const int left = blocks_ - first - line;
+        const u32 present = left > kScaleTileLines ? own : left > 0 ? own & 0xFFFF : 0;
+        UNROLL for (int row = 0; row < min(kTileColumns, kCodeTileRows); row += kLanes) {
+          const u8* words = scales_ + scale_word_of_block(first) + scale_word_of_block(line) +
+                            scale_word_of_row(row, 0);
+          farthest = max(farthest, Bytes(Words(load<Bytes>(words) - least) & present));
+        }
       }
     }
     return !any(Words(farthest > u8(most - least)));
