@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from mxfp4._layers import float_head
 from mxfp4._layers.replacement import Layer
 from mxfp4._layers.roles import is_adapter
 
@@ -35,6 +36,7 @@ def finish(model: torch.nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if not is_adapter(model, name):
             parameter.requires_grad_(False)
+    float_head.keep_fast(model)
     if record(model):
         warnings.warn(
             "only part of a transformers model was given, so its config cannot record the change; "

@@ -9,7 +9,7 @@ from torch import Tensor
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._layers import float_experts
+from mxfp4._layers import float_experts, float_head
 from mxfp4._layers.experts import Experts, quantize_stack
 from mxfp4._layers.holder import zero_weight
 from mxfp4._layers.linear import Linear
@@ -81,7 +81,8 @@ def why_irreplaceable(model: torch.nn.Module, name: str) -> str | None:
         return f"it is a {kind}, not a torch.nn.Linear"
     elif _forward_of(module) not in _PLAIN_FORWARDS:
         return f"{kind} has a forward of its own"
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+    hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+    if any(hook is not float_head.flatten_input for hook in hooks) or "forward" in vars(module):
         return "it has hooks, which would be lost"
     if isinstance(parent, _WEIGHT_READERS):
         return f"{type(parent).__name__} reads its weight directly"
