@@ -37,15 +37,12 @@ class Microkernel<AmxRowProduct> {
                                                     after_tile);
     }
     const int blocks = weight_tile.blocks();
-    Prefetcher prefetcher(next, 1);
+    next.prefetch_scales();
     alignas(kCacheLineBytes) Column ring[kRingBlocks][kTileColumns];
     zero_tile<kSums>();
     zero_tile<kSums + 1>();
     DO_NOT_UNROLL for (int ahead = 0; ahead < blocks + kBlocksAhead; ++ahead) {
-      if (ahead < blocks) {
-        prefetcher.step();
-        decode(weight_tile, ahead, ring[ahead % kRingBlocks]);
-      }
+      if (ahead < blocks) decode(weight_tile, ahead, ring[ahead % kRingBlocks]);
       if (const int block = ahead - kBlocksAhead; block >= 0) {
         const Column* columns = ring[block % kRingBlocks];
         load_tile<kActivations>(x->values[block], sizeof(u32));
@@ -73,10 +70,11 @@ class Microkernel<AmxRowProduct> {
   // The first register of each kind.
   static constexpr int kSums = 0, kActivations = 2, kWeights = 3;
 
-  INLINE static void decode(const WeightTile& weight_tile, int block, Column* columns) {
+  INLINE static void decode(const WeightTile weight_tile, int block, Column* columns) {
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
       UNROLL for (int lane = 0; lane < kLanes; ++lane) {
         const int row = v * kLanes + lane;
+        if (row % kLineBlocks == 0) weight_tile.prefetch_beyond(row, block);
         AmxProduct::decode_row(weight_tile.codes_of(row, block), weight_tile.scale_of(row, block),
                                columns[row]);
       }

@@ -112,6 +112,14 @@ class WeightTile {
     }
   }
 
+  // For a task that is one column tile wide and passes over it once. This line of the next column
+  // tile starts on its way from memory, and one a little further along these rows leaves L2.
+  INLINE void prefetch_beyond(int row, int index) const {
+    constexpr int kBlocksAlong = 4;
+    prefetch<kL1>(codes_of(row, index + kBlocksAlong));
+    prefetch<kL2>(codes_of(row + kTileColumns, index));
+  }
+
   INLINE void prefetch_scales() const {
     const i64 bytes = ceil_div(blocks_, kScaleTileBlocks) * kScaleTileBytes;
     for (int byte = 0; byte < bytes; byte += kCacheLineBytes) prefetch<kL1>(scales_ + byte);
