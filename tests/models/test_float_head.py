@@ -31,6 +31,15 @@ def test_the_last_position_takes_the_same_product_as_before(kind, sequences):
     assert torch.equal(result[:, 0], last[:, 0].contiguous() @ head.weight.T)
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("layout", [torch.jagged, torch.strided])
+def test_the_head_still_takes_nested_input(layout):
+    head = quantized().lm_head
+    rows = torch.randn(5, head.in_features, dtype=head.weight.dtype)
+    result = head(torch.nested.nested_tensor([rows[:2], rows[2:]], layout=layout))
+    assert torch.equal(torch.cat(result.unbind()), head(rows))
+
+
 def test_the_head_can_still_be_quantised_later():
     model, at_once = quantized(), original()
     mxfp4.nn.quantize_model(model)

@@ -2,7 +2,7 @@
 
 After a prompt, the head is given the last position: a slice, with the whole prompt's strides. torch
 flattens such input only for a weight that requires a gradient. Otherwise it takes a batched
-product, for which oneDNN's bf16 path first copies the weight, once for each sequence.
+product, which is many times slower on a CPU with AMX.
 """
 
 from typing import Any
@@ -10,10 +10,14 @@ from typing import Any
 import torch
 
 
+def _is_ordinary_on_cpu(x: Any) -> bool:
+    return type(x) is torch.Tensor and x.is_cpu and x.layout == torch.strided and not x.is_nested
+
+
 def flatten_input(_: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     """A forward pre-hook. Pickles of whole models name it."""
     # contiguous() would leave the stride of a dimension of size 1, which torch's test reads.
-    return tuple(x.reshape(-1).view(x.shape) for x in inputs)
+    return tuple(x.reshape(-1).view(x.shape) if _is_ordinary_on_cpu(x) else x for x in inputs)
 
 
 def keep_fast(model: torch.nn.Module) -> None:
