@@ -131,12 +131,32 @@ struct AmxProduct : UnfoldedProduct {
       }();
 };
 
-// It holds its thread's tile registers while it lives.
-template <>
-class Microkernel<AmxProduct> {
+// What this microkernel shares with amx_row_product.h's. A row keeps its bits in any batch only if
+// both fall back alike. Each holds its thread's tile registers while it lives.
+template <class Product>
+class AmxMicrokernel {
  public:
   using StagedKTile = AmxProduct::StagedKTile;
 
+  AmxMicrokernel() = default;
+  AmxMicrokernel(const AmxMicrokernel&) = delete;
+  ~AmxMicrokernel() { release_tile_registers(); }
+
+  template <class AfterTile>
+  static void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
+                       const WeightTile& next, TileRow* totals, bool first,
+                       const AfterTile& after_tile) {
+    if (!AmxProduct::can_fold(weight_tile)) {
+      return Microkernel<UnfoldedProduct>::multiply(x, rows, weight_tile, next, totals, first,
+                                                    after_tile);
+    }
+    Microkernel<Product>::multiply_folded(x, rows, weight_tile, next, totals, first, after_tile);
+  }
+};
+
+template <>
+class Microkernel<AmxProduct> : public AmxMicrokernel<AmxProduct> {
+ public:
   static constexpr int kMostRows = 2 * kTileRegisterRows;
   // A short register tile is filled up. The sums of the rows that do not belong are never used.
   static constexpr int kRowsReadPastEnd = kTileRegisterRows - 1;
@@ -147,17 +167,11 @@ class Microkernel<AmxProduct> {
                     weights = {AmxProduct::kBlockPairs, sizeof(Words)};
     configure_tile_registers({sums, sums, sums, sums, x, x, weights, weights});
   }
-  Microkernel(const Microkernel&) = delete;
-  ~Microkernel() { release_tile_registers(); }
 
   template <class AfterTile>
-  static void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
-                       const WeightTile& next, TileRow* totals, bool first,
-                       const AfterTile& after_tile) {
-    if (!AmxProduct::can_fold(weight_tile)) {
-      return Microkernel<UnfoldedProduct>::multiply(x, rows, weight_tile, next, totals, first,
-                                                    after_tile);
-    }
+  INLINE static void multiply_folded(const StagedKTile* x, int rows, const WeightTile& weight_tile,
+                                     const WeightTile& next, TileRow* totals, bool first,
+                                     const AfterTile& after_tile) {
     const int blocks = weight_tile.blocks(), tiles = int(ceil_div(rows, kMostRows));
     Prefetcher prefetcher(next, tiles);
     Decoded decoded[AmxProduct::kBlocksPerKTile];

@@ -12,12 +12,9 @@
 
 struct AmxRowProduct : AmxProduct {};
 
-// It holds its thread's tile registers while it lives.
 template <>
-class Microkernel<AmxRowProduct> {
+class Microkernel<AmxRowProduct> : public AmxMicrokernel<AmxRowProduct> {
  public:
-  using StagedKTile = AmxRowProduct::StagedKTile;
-
   static constexpr int kMostRows = 1, kRowsReadPastEnd = 0;
 
   explicit Microkernel(i64 /* most_rows */) {
@@ -25,17 +22,11 @@ class Microkernel<AmxRowProduct> {
                     weights = {kLanes, AmxProduct::kBlockRowBytes};
     configure_tile_registers({sums, sums, x, weights, weights});
   }
-  Microkernel(const Microkernel&) = delete;
-  ~Microkernel() { release_tile_registers(); }
 
   template <class AfterTile>
-  static void multiply(const StagedKTile* x, int rows, const WeightTile& weight_tile,
-                       const WeightTile& next, TileRow* totals, bool first,
-                       const AfterTile& after_tile) {
-    if (!AmxProduct::can_fold(weight_tile)) {
-      return Microkernel<UnfoldedProduct>::multiply(x, rows, weight_tile, next, totals, first,
-                                                    after_tile);
-    }
+  INLINE static void multiply_folded(const StagedKTile* x, int /* rows */,
+                                     const WeightTile& weight_tile, const WeightTile& next,
+                                     TileRow* totals, bool first, const AfterTile& after_tile) {
     const int blocks = weight_tile.blocks();
     next.prefetch_scales();
     alignas(kCacheLineBytes) Column ring[kRingBlocks][kTileColumns];
