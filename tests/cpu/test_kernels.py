@@ -60,8 +60,9 @@ def test_one_row_finds_a_far_scale_in_any_place(target):
 
 @pytest.mark.usefixtures("_restore_threads")
 @pytest.mark.parametrize("activations", ALL_MODES)
-@pytest.mark.parametrize(("m", "n", "k"), [(1, 1000, 4128), (301, 150, 1184)])
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1000, 4128), (301, 150, 1184), (130, 300, 8224)])
 def test_any_number_of_threads_gives_the_same_bits(target, activations, m, n, k):
+    """The second shape has teams, except on one thread. The third's rows are too long for any."""
     x, weight = spread(target.randn(m, k), 9), target.weight(n, k)
     results = []
     for threads in 1, 2, 7:

@@ -12,6 +12,7 @@ import torch
 import mxfp4
 from mxfp4._backends.cpu import launch
 from mxfp4._runtime import cxx
+from tests.support import ALL_MODES, answer, assert_right
 
 PARALLEL_FOR = ctypes.CFUNCTYPE(
     ctypes.c_int32, *[ctypes.c_int64] * 3, ctypes.c_void_p, ctypes.c_void_p
@@ -112,6 +113,26 @@ def test_one_thread_of_the_pool_can_do_all_the_work(product, monkeypatch, thread
     lend(monkeypatch, parallel_for, threads)
     assert torch.equal(product(), expected)
     assert asked == ({threads} if threads > 1 else set())
+
+
+@pytest.mark.parametrize("activations", ALL_MODES)
+@pytest.mark.parametrize("last_value", [1.0, 2.0**122])
+@pytest.mark.parametrize("order", [[0], [4, 0, 2], [3, 1, 0, 2, 4]])
+def test_teams_are_right_whoever_comes_first(target, monkeypatch, activations, last_value, order):
+    """The first worker must stage other teams' rows too, and find a value out of range there."""
+    x, weight = target.randn(203, 1056), mxfp4.quantize(target.randn(70, 1056) / 64)
+    x[-1, -1] = last_value
+
+    def parallel_for(begin, end, grain, body, context):
+        for worker in order:
+            if worker < end:
+                BODY(body)(worker, worker + 1, context)
+        return 0
+
+    lend(monkeypatch, parallel_for, 5)
+    out = torch.full((203, 70), torch.nan, dtype=x.dtype)
+    target.linear(x, weight, activations=activations, out=out)
+    assert_right(out, answer(x, weight, activations=activations))
 
 
 def test_a_pool_that_fails_is_done_without(product, monkeypatch):

@@ -44,9 +44,11 @@ struct AmxProduct : UnfoldedProduct {
     read_quantized(x, row, first_block, count, reinterpret_cast<u8*>(codes), scales);
     for (int i = 0; i < count; ++i) {
       const int exponent = scales[i] - kExponentBias;
-      const bool is_zero = !((codes[i][0] | codes[i][1] | codes[i][2] | codes[i][3]) & kCodeSizes);
       if (exponent + kLargestE2m1Exponent >= kLimitExponent) return false;
-      if (exponent <= kLeastActivationExponent && !is_zero) return false;
+      if (exponent <= kLeastActivationExponent &&
+          (codes[i][0] | codes[i][1] | codes[i][2] | codes[i][3]) & kCodeSizes) {
+        return false;
+      }
       decode_row(codes[i], scales[i], staged.values[i]);
     }
     return true;

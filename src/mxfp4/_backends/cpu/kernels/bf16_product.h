@@ -35,7 +35,9 @@ struct Bf16ProductOf {
                          StagedKTile& staged) {
     constexpr u16 kLeastSize = power_of_two(kLeast) >> 16;
     const u8* from = x.data + row * x.row_bytes + first_block * sizeof staged.values[0];
-    Halves out_of_range = {};
+    // How far sizes lie above the least that is not zero, and above the limit. Below either, the
+    // difference wraps round.
+    Halves above_zero = ~Halves{}, above_limit = ~Halves{};
     for (int i = 0; i < count; ++i, from += sizeof staged.values[0]) {
       Words pairs[FloatBlock::kParts];
       std::memcpy(pairs, from, sizeof pairs);
@@ -47,12 +49,13 @@ struct Bf16ProductOf {
       }
       UNROLL for (int part = 0; part < FloatBlock::kParts; ++part) {
         const Halves sizes = Halves(pairs[part]) & u16(~kSignBit >> 16);
-        out_of_range |= Halves((sizes != 0) & (sizes < kLeastSize));
-        out_of_range |= Halves((sizes >= kSizeLimit) & (sizes < u16(kInfinity >> 16)));
+        above_zero = min(above_zero, Halves(sizes - 1));
+        above_limit = min(above_limit, Halves(sizes - kSizeLimit));
       }
       store(staged.values[i], shuffle<paired_element>(load<Vector<u16, kBlockValues>>(pairs)));
     }
-    return !any(Words(out_of_range));
+    return !any(Words((above_zero < u16(kLeastSize - 1)) |
+                      (above_limit < u16((kInfinity >> 16) - kSizeLimit))));
   }
 
   // Calls `change(values)` on all of a block's activations, and keeps what it returns.

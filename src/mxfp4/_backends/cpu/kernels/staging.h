@@ -8,19 +8,32 @@
 
 #include "buffer.h"
 #include "operands.h"
+#include "tiles.h"
+
+template <class Product>
+class StagedSlab;
+
+// What turns a row of activations into the microkernel's operands.
+template <class Product>
+struct Staging {
+  decltype(Product::stage)* stage;  // one k-tile
+  void (*finish_row)(const StagedSlab<Product>&, i64 row) = nullptr;
+};
 
 template <class Product>
 class StagedSlab {
  public:
   using KTile = typename Product::StagedKTile;
-  using Stage = decltype(Product::stage);
-  using FinishRow = void(const StagedSlab&, i64 row);
 
   static i64 row_bytes(i64 blocks) { return k_tiles(blocks) * sizeof(KTile); }
 
-  // `padding` rows after the last k-tile's can be read, and hold anything.
-  StagedSlab(i64 rows, i64 blocks, int padding)
-      : rows_(rows), blocks_(blocks), memory_(rows * k_tiles(blocks) + padding) {}
+  StagedSlab(i64 rows, i64 blocks)
+      : rows_(rows),
+        blocks_(blocks),
+        memory_(rows * k_tiles(blocks) + Microkernel<Product>::kRowsReadPastEnd) {}
+
+  // Makes this the copy of another part of the slab. It starts as that of the first rows.
+  void start_at(i64 first_row) { first_row_ = first_row; }
 
   explicit operator bool() const { return bool(memory_); }
 
@@ -31,20 +44,21 @@ class StagedSlab {
   }
 
   KTile* at(i64 row, i64 first_block) const {
-    return memory_.data() + first_block / Product::kBlocksPerKTile * rows_ + row;
+    return memory_.data() + first_block / Product::kBlocksPerKTile * rows_ + (row - first_row_);
   }
 
   // False if `stage` was for some k-tile.
-  bool fill_row(const Activations& x, i64 row, Stage* stage) {
+  bool fill_row(const Activations& x, i64 row, const Staging<Product>& staging) {
     for (i64 block = 0; block < blocks_; block += Product::kBlocksPerKTile) {
-      if (!stage(x, row, block, blocks_in_k_tile(block), *at(row, block))) return false;
+      if (!staging.stage(x, row, block, blocks_in_k_tile(block), *at(row, block))) return false;
     }
+    if (staging.finish_row) staging.finish_row(*this, row);
     return true;
   }
 
  private:
   static i64 k_tiles(i64 blocks) { return ceil_div(blocks, Product::kBlocksPerKTile); }
 
-  i64 rows_, blocks_;
+  i64 rows_, blocks_, first_row_ = 0;
   Buffer<KTile> memory_;
 };
