@@ -1,6 +1,7 @@
 import sys
 
 import pytest
+import torch
 
 from mxfp4._backends.cpu import build
 from mxfp4._ops import grouped
@@ -15,6 +16,13 @@ def _no_prepared_calls(monkeypatch):
     grouped._mix_or_fault.cache_clear()
     yield
     grouped._mix_or_fault.cache_clear()
+
+
+@pytest.fixture
+def _restore_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(params=build.KERNELS)

@@ -50,6 +50,12 @@ def test_every_height_of_tile_and_experts(activations):
     moe.test_moe_rotates_both_inputs(TARGET, activations, GPT_OSS)
 
 
+@pytest.mark.usefixtures("_restore_threads")
+@pytest.mark.parametrize("rows", [1, 3])
+def test_experts_side_by_side(rows):
+    kernels.test_experts_side_by_side_give_the_same_bits(TARGET, "unquantized", rows)
+
+
 def test_fp8_rounding_and_nan():
     fp8.test_fp8_rounds_once_with_ties_to_even(TARGET, torch.bfloat16, 9)
     fp8.test_fp8_nan_reaches_exactly_the_outputs_that_it_feeds(TARGET, 5, "inf")

@@ -8,14 +8,9 @@ import torch
 
 import mxfp4
 from mxfp4._core.layouts import SHUFFLED
+from mxfp4._ops import grouped
+from tests.experts import GPT_OSS, Mixture, assert_close
 from tests.support import ALL_MODES, answer, assert_right, assert_same_bytes, spread, values_of
-
-
-@pytest.fixture
-def _restore_threads():
-    threads = torch.get_num_threads()
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("activations", ALL_MODES)
@@ -69,6 +64,25 @@ def test_any_number_of_threads_gives_the_same_bits(target, activations, m, n, k)
         torch.set_num_threads(threads)
         results.append(target.linear(x, weight, activations=activations, out_dtype=torch.float32))
     assert all(torch.equal(result, results[0]) for result in results[1:])
+
+
+@pytest.mark.usefixtures("_restore_threads")
+@pytest.mark.parametrize("activations", ALL_MODES)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_experts_side_by_side_give_the_same_bits(target, activations, rows):
+    """The large value sends its own expert to a slower product, and must send no other."""
+    layer = Mixture(7, 544, 96, torch.float32, glu=GPT_OSS)
+    x, _, weights = layer.inputs(7 * rows, top_k=1)
+    x, experts, ids = spread(x, 9), layer.pack(), torch.arange(7 * rows)[:, None] % 7
+    for last_value in 1.0, 2.0**121:
+        x[-1, -1], results = last_value, []
+        for threads in 1, 3, 7:
+            torch.set_num_threads(threads)
+            sums = grouped.product(x, experts._gate_up, ids, activations, "even", "cpu")
+            out = mxfp4.moe(x, experts, ids, weights, activations=activations, backend="cpu")
+            results.append((sums, out))
+        assert_close(results[0][1], layer.answer(x, ids, weights, activations), activations)
+        torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("activations", [*ALL_MODES, "prequantized"])

@@ -7,9 +7,7 @@
 extern "C" {
 
 // False if there was no memory.
-bool mxfp4_multiply(const void* operands) {
-  return multiply(load<MultiplyOperands>(operands)) == Outcome::kDone;
-}
+bool mxfp4_multiply(const void* operands) { return multiply(load<MultiplyOperands>(operands)); }
 
 // The same.
 bool mxfp4_moe(const void* operands) { return moe(load<MoeOperands>(operands)); }

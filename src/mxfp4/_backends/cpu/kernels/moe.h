@@ -8,6 +8,8 @@
 
 // Copying or gating fewer values than this is not worth a thread of its own.
 constexpr i64 kLeastRowValues = 1 << 15;
+// With no more rows than this, an expert alone would spend much of its time starting and ending.
+constexpr i64 kMostSideBySideRows = 8;
 
 template <class Body>
 void for_each_row(const ThreadPool& pool, i64 rows, i64 width, const Body& body) {
@@ -26,42 +28,53 @@ class Mixture {
     return (is_whole_layer(in) ? in.down : in.gate_up).first.rows;
   }
 
-  // False if there was no memory.
-  bool run_expert(i64 expert, const ThreadPool& pool) const {
-    const i64 first_slot = sorted_.first_slot(expert), rows = sorted_.rows(expert);
+  // Several experts run side by side, as `multiply` allows. False if there was no memory.
+  bool run_experts(const i64* experts, int count, const ThreadPool& pool) const {
+    const i64 rows = sorted_.rows(experts[0]), all_rows = count * rows;
     const i64 hidden = in_.x.blocks * kBlockValues, value_bytes = float_bytes(in_.x.type);
-    float* const outputs = outputs_ + first_slot * width(in_);
+    const auto outputs_of = [&](int i) {
+      return outputs_ + sorted_.first_slot(experts[i]) * width(in_);
+    };
 
-    const Buffer<u8> tokens(rows * hidden * value_bytes);
-    if (!tokens) return false;
-    for_each_row(pool, rows, hidden, [&](i64 row) {
-      const i64 token = sorted_.pick(first_slot + row) / in_.picks.top_k;
-      std::memcpy(tokens.data() + row * hidden * value_bytes, in_.x.data + token * in_.x.row_bytes,
+    const Buffer<u8> tokens(all_rows * hidden * value_bytes);
+    const Buffer<MultiplyOperands> products(count);
+    if (!tokens || !products) return false;
+    for_each_row(pool, all_rows, hidden, [&](i64 row) {
+      const i64 slot = sorted_.first_slot(experts[row / rows]) + row % rows;
+      std::memcpy(tokens.data() + row * hidden * value_bytes,
+                  in_.x.data + sorted_.pick(slot) / in_.picks.top_k * in_.x.row_bytes,
                   hidden * value_bytes);
     });
-    const u8* bias = bias_of(in_.gate_up, expert);
+    // Expert i's product with its part of `values`.
+    const auto plan = [&](int i, const Stack& stack, const Buffer<u8>& values, i64 k, float* sums) {
+      products.data()[i] =
+          product(pool, stack, experts[i], values.data() + i * rows * k * value_bytes, k, sums);
+    };
     if (!is_whole_layer(in_)) {
-      return product(pool, in_.gate_up, expert, tokens.data(), rows, hidden, bias, outputs);
+      for (int i = 0; i < count; ++i) plan(i, in_.gate_up, tokens, hidden, outputs_of(i));
+      return multiply({products.data(), count});
     }
 
     const i64 inner = in_.gate_up.first.rows / 2, bias_bytes = float_bytes(in_.gate_up.bias_type);
-    const Buffer<float> pairs(rows * 2 * inner);
-    const Buffer<u8> gated(rows * inner * value_bytes), paired_bias(2 * inner * bias_bytes);
-    if (!pairs || !gated || !paired_bias) return false;
-    if (bias && in_.gate.bias_is_halves) {
-      (bias_bytes == sizeof(u16) ? alternate<u16> : alternate<u32>)(bias, inner,
-                                                                    paired_bias.data());
-      bias = paired_bias.data();
+    const Buffer<float> pairs(all_rows * 2 * inner);
+    const Buffer<u8> gated(all_rows * inner * value_bytes),
+        paired_biases(count * 2 * inner * bias_bytes);
+    if (!pairs || !gated || !paired_biases) return false;
+    for (int i = 0; i < count; ++i) {
+      plan(i, in_.gate_up, tokens, hidden, pairs.data() + i * rows * 2 * inner);
+      if (const u8*& bias = products.data()[i].out.bias; bias && in_.gate.bias_is_halves) {
+        u8* const paired = paired_biases.data() + i * 2 * inner * bias_bytes;
+        (bias_bytes == sizeof(u16) ? alternate<u16> : alternate<u32>)(bias, inner, paired);
+        bias = paired;
+      }
     }
-    if (!product(pool, in_.gate_up, expert, tokens.data(), rows, hidden, bias, pairs.data())) {
-      return false;
-    }
-    for_each_row(pool, rows, inner, [&](i64 row) {
+    if (!multiply({products.data(), count})) return false;
+    for_each_row(pool, all_rows, inner, [&](i64 row) {
       gate_row(in_.gate, pairs.data() + row * 2 * inner, inner, in_.x.type,
                gated.data() + row * inner * value_bytes);
     });
-    bias = bias_of(in_.down, expert);
-    return product(pool, in_.down, expert, gated.data(), rows, inner, bias, outputs);
+    for (int i = 0; i < count; ++i) plan(i, in_.down, gated, inner, outputs_of(i));
+    return multiply({products.data(), count});
   }
 
   void sum_picks(i64 token) const {
@@ -100,13 +113,11 @@ class Mixture {
     }
   }
 
-  static const u8* bias_of(const Stack& stack, i64 expert) {
-    return stack.bias ? stack.bias + expert * stack.first.rows * float_bytes(stack.bias_type)
-                      : nullptr;
-  }
-
-  bool product(const ThreadPool& pool, const Stack& stack, i64 expert, const u8* values, i64 rows,
-               i64 k, const u8* bias, float* sums) const {
+  MultiplyOperands product(const ThreadPool& pool, const Stack& stack, i64 expert, const u8* values,
+                           i64 k, float* sums) const {
+    const i64 rows = sorted_.rows(expert),
+              bias_row_bytes = stack.first.rows * float_bytes(stack.bias_type);
+    const u8* bias = stack.bias ? stack.bias + expert * bias_row_bytes : nullptr;
     const i64 blocks = k / kBlockValues;
     Weight weight = stack.first;
     weight.codes += expert * weight.rows * blocks * kBlockBytes;
@@ -116,7 +127,7 @@ class Mixture {
         values,           nullptr,     k * float_bytes(in_.x.type), rows, blocks, in_.x.type,
         in_.x.rule_carry, stack.rotate};
     const Output out{reinterpret_cast<u8*>(sums), Type::kFp32, bias, stack.bias_type};
-    return multiply({pool, x, weight, out, in_.mode}) == Outcome::kDone;
+    return {pool, x, weight, out, in_.mode};
   }
 
   const MoeOperands& in_;
@@ -136,23 +147,31 @@ inline bool moe(const MoeOperands& in) {
   const Mixture mixture(in, sorted, outputs.data());
 
   // The busiest expert first. One with too large a share of the work that is left gets all the
-  // threads. The others get one each, and so never wait for one another.
+  // threads, together with any that have the same few rows. The others get one each, and so never
+  // wait for one another.
   const auto work = [&](i64 expert) { return sorted.rows(expert) + kDecodingRows; };
   i64 *next = order.data(), *end = next, work_left = 0;
   for (i64 expert = 0; expert < experts; ++expert) {
     if (sorted.rows(expert)) work_left += work(*end++ = expert);
   }
   std::sort(next, end, [&](i64 a, i64 b) { return work(a) > work(b); });
-  for (; next < end && work(*next) * in.pool.threads * kTasksPerWorker > work_left; ++next) {
-    if (!mixture.run_expert(*next, in.pool)) return false;
-    work_left -= work(*next);
+  while (next < end && work(*next) * in.pool.threads * kTasksPerWorker > work_left) {
+    const i64 rows = sorted.rows(*next);
+    const i64 most = rows > kMostSideBySideRows
+                         ? 1
+                         : min(min<i64>(in.pool.threads, kMostWorkers), i64(end - next));
+    int count = 1;
+    while (count < most && sorted.rows(next[count]) == rows) ++count;
+    if (!mixture.run_experts(next, count, in.pool)) return false;
+    work_left -= count * work(*next);
+    next += count;
   }
   std::atomic<i64> taken = 0;
   std::atomic<bool> had_memory = true;
   const double block_products = double(work_left) * in.gate_up.first.rows * in.x.blocks;
   in.pool.run(in.pool.workers_for(block_products, kLeastBlockProducts), [&](int) {
     for (i64 i; (i = taken++) < end - next;) {
-      if (!mixture.run_expert(next[i], ThreadPool{nullptr, 1})) had_memory = false;
+      if (!mixture.run_experts(next + i, 1, ThreadPool{nullptr, 1})) had_memory = false;
     }
   });
   if (!had_memory) return false;

@@ -10,6 +10,9 @@
 #include "operands.h"
 #include "tiles.h"
 
+// Of a product. It is out of range if some row could not be staged.
+enum class Outcome { kDone, kOutOfMemory, kOutOfRange };
+
 template <class Product>
 class StagedSlab;
 
@@ -32,9 +35,6 @@ class StagedSlab {
         blocks_(blocks),
         memory_(rows * k_tiles(blocks) + Microkernel<Product>::kRowsReadPastEnd) {}
 
-  // Makes this the copy of another part of the slab. It starts as that of the first rows.
-  void start_at(i64 first_row) { first_row_ = first_row; }
-
   explicit operator bool() const { return bool(memory_); }
 
   i64 blocks() const { return blocks_; }
@@ -44,7 +44,7 @@ class StagedSlab {
   }
 
   KTile* at(i64 row, i64 first_block) const {
-    return memory_.data() + first_block / Product::kBlocksPerKTile * rows_ + (row - first_row_);
+    return memory_.data() + first_block / Product::kBlocksPerKTile * rows_ + row;
   }
 
   // False if `stage` was for some k-tile.
@@ -59,6 +59,6 @@ class StagedSlab {
  private:
   static i64 k_tiles(i64 blocks) { return ceil_div(blocks, Product::kBlocksPerKTile); }
 
-  i64 rows_, blocks_, first_row_ = 0;
+  i64 rows_, blocks_;
   Buffer<KTile> memory_;
 };
