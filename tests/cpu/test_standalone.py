@@ -27,7 +27,7 @@ MS = [*range(1, 9), 13, 25]
 NS = [1, 3, 4, 7, 9, 15, 16, 17, 31, 32, 33, 47, 49, 65, 130]
 BLOCKS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33]
 # Several tasks down, uneven teams, wide tasks, several slabs, and fewer rows than threads.
-LARGE_SHAPES = [(295, 37, 5), (170, 33, 19), (100, 270, 70), (70, 5, 3100), (1, 1000, 129)]
+LARGE_SHAPES = [(295, 37, 5), (170, 33, 19), (130, 140, 200), (70, 5, 3100), (1, 1000, 129)]
 
 
 def buffers(*tensors):

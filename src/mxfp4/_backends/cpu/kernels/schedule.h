@@ -1,4 +1,5 @@
-// Cuts a product into tasks that fit the caches. No choice here changes a bit of the result.
+// Cuts a product into tasks that fit the caches, where teams.h cannot take it. No choice here or
+// there changes a bit of the result.
 //
 //              columns
 //            +--------+--------+---

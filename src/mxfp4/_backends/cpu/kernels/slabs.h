@@ -61,8 +61,7 @@ Outcome multiply_slab(MultiplyOperands slab, const Staging<Product>& staging) {
     if (!quantized.emplace(x.rows * (row_bytes + x.blocks))) return Outcome::kOutOfMemory;
     u8 *const codes = quantized->data(), *const scales = codes + x.rows * row_bytes;
     quantize({slab.pool, x, codes, scales});
-    x = {codes,    scales,       row_bytes,    x.rows,
-         x.blocks, Type::kMxfp4, x.rule_carry, /* rotate */ false};
+    x = {codes, scales, row_bytes, x.rows, x.blocks, Type::kMxfp4, x.rule_carry, false};
   }
   if (!team_rows || (is_costly && x.rotate)) return multiply_together(slab, workers, staging);
 

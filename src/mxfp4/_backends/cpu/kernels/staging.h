@@ -1,4 +1,5 @@
-// Packs a slab (as many rows of activations as fit the scratch memory) for the microkernel:
+// Packs a slab (as many rows of activations as fit the scratch memory), or a team's part of one,
+// for the microkernel:
 //
 //   | k-tile 0            | k-tile 1 ...
 //   | row 0 | row 1 | ... |
