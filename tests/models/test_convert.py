@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,6 +18,7 @@ from safetensors.torch import save_file
 import mxfp4
 from mxfp4._checkpoints import safetensors_file
 from mxfp4._tools.cli import main
+from tests.models import hugging_face
 from tests.models.checkpoints import (
     CHECKPOINTS,
     UP,
@@ -25,9 +27,10 @@ from tests.models.checkpoints import (
     shard,
     tensors_in,
 )
-from tests.models.hugging_face import Auto, assert_near, assert_same_model, logits, quantized
+from tests.models.hugging_face import Auto, assert_near, assert_same_model, logits
 
 conversion = pytest.importorskip("mxfp4._integrations.transformers.conversion")
+quantized = partial(hugging_face.quantized, activations="unquantized")
 
 
 @pytest.fixture
@@ -94,7 +97,7 @@ def test_a_terminal_gets_a_progress_bar(source, out, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "options"),
     [
-        ("--activations unquantized", {"activations": "unquantized"}),
+        ("--activations mxfp4", {"activations": "mxfp4"}),
         ("--rule floor --rotation", {"rule": "floor", "rotation": "hadamard32"}),
         ("--skip mlp q_proj", {"skip": ["mlp", "q_proj"]}),
     ],
@@ -198,14 +201,10 @@ def test_the_same_files_come_from_the_hub(source, out, tmp_path, monkeypatch):
     assert names_in(cache) == names_in(out) == wanted
 
 
-def test_the_default_mode_comes_with_advice(source, tmp_path, capsys, caplog):
-    assert convert(source, tmp_path / "chosen", "--activations", "mxfp4") == 0
-    assert "W4A4" not in capsys.readouterr().out + caplog.text
-    assert convert(source, tmp_path / "default") == 0
-    (line,) = caplog.messages
-    assert "--activations unquantized" in line
-    assert line in capsys.readouterr().out
-    assert_same_model(*(mxfp4.from_pretrained(tmp_path / name) for name in ("default", "chosen")))
+def test_the_default_mode_is_w4a16(source, out, caplog):
+    assert convert(source, out) == 0
+    assert not caplog.messages
+    assert_same_model(mxfp4.from_pretrained(out), quantized())
 
 
 def test_loops_of_links_and_a_stray_tilde(source, out, tmp_path, refused):

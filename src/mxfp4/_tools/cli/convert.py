@@ -1,7 +1,6 @@
 """Quantise a Hugging Face model into a compressed-tensors checkpoint."""
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,6 @@ from mxfp4._core.format import ACTIVATIONS, RULE_CARRIES
 from mxfp4._core.progress import showing_progress
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._core.text import one_line, printable
-from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
 from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, warn_if_small
 from mxfp4._tools.cli.arguments import UsageError
 
@@ -26,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--activations",
         choices=ACTIVATIONS,
-        default=DEFAULT_ACTIVATIONS,
-        help="mxfp4 for W4A4, fp8 for W4A8, or unquantized for W4A16 (default: %(default)s)",
+        default="unquantized",
+        help="unquantized for W4A16, fp8 for W4A8, or mxfp4 for W4A4 (default: %(default)s)",
     )
     parser.add_argument(
         "--rule", choices=list(RULE_CARRIES), default="even", help="(default: %(default)s)"
@@ -89,15 +87,14 @@ def run(options: argparse.Namespace) -> None:
         raise UsageError(f"--calibration-tokens needs --calibration, and at least {FEWEST_TOKENS}")
     text = None if options.calibration is None else Text(options.calibration)
     skip = as_patterns(DEFAULT_SKIP if options.skip is None else options.skip)
-    mode = plain(options.activations)
-    settings = Options(mode, options.rule, options.rotation, skip, options.overwrite)
+    settings = Options(options.activations, options.rule, options.rotation, skip, options.overwrite)
     source = Source(locate(options.source))
     if text is None:
         report, left = _round_to_nearest(source, options.destination, settings)
     else:
         report, left = convert_calibrated(source, options.destination, settings, text, tokens)
     warn_if_small(report)
-    print(replace(report, _advice=advise(options.activations, "--activations {}")))
+    print(report)
     if left:
         print(f"Not copied: {one_line(', '.join(left))}")
     print(f"Wrote {printable(options.destination)}")
