@@ -20,9 +20,10 @@ def original(folder=CHECKPOINTS / "bf16"):
     return Auto.from_pretrained(folder, use_kernels=False)
 
 
-def quantized(folder=CHECKPOINTS / "bf16", device="cpu", **options):
+def quantized(folder=CHECKPOINTS / "bf16", device="cpu", activations="mxfp4", **options):
+    """W4A4 unless told otherwise, as the stored checkpoints are."""
     model = original(folder).to(device)
-    mxfp4.nn.quantize_model(model, **options)
+    mxfp4.nn.quantize_model(model, activations=activations, **options)
     return model
 
 

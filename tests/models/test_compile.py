@@ -19,10 +19,10 @@ def randn(*shape, device):
     return torch.randn(shape).to(device, torch.bfloat16)
 
 
-def mlp(device, **options):
+def mlp(device, activations="mxfp4", **options):
     # ReLU is exact, so compiled and eager results must be equal.
     model = torch.nn.Sequential(torch.nn.Linear(64, 96), torch.nn.ReLU(), torch.nn.Linear(96, 40))
-    mxfp4.nn.quantize_model(model.to(device, torch.bfloat16), **options)
+    mxfp4.nn.quantize_model(model.to(device, torch.bfloat16), activations=activations, **options)
     return model
 
 

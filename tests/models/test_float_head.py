@@ -42,10 +42,10 @@ def test_the_head_still_takes_nested_input(layout):
 
 def test_the_head_can_still_be_quantised_later():
     model, at_once = quantized(), original()
-    mxfp4.nn.quantize_model(model)
+    mxfp4.nn.quantize_model(model, activations="mxfp4")
     assert len(model.lm_head._forward_pre_hooks) == 1
-    assert mxfp4.nn.quantize_model(model, skip=()).quantized == ["lm_head"]
-    mxfp4.nn.quantize_model(at_once, skip=())
+    assert mxfp4.nn.quantize_model(model, activations="mxfp4", skip=()).quantized == ["lm_head"]
+    mxfp4.nn.quantize_model(at_once, activations="mxfp4", skip=())
     assert torch.equal(logits(model), logits(at_once))
 
 

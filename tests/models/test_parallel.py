@@ -29,12 +29,12 @@ MODES = {
 
 
 class MLP(nn.Module):
-    def __init__(self, device, seed=0, **options):
+    def __init__(self, device, seed=0, activations="mxfp4", **options):
         super().__init__()
         torch.manual_seed(seed)
         self.gate, self.up = nn.Linear(64, HIDDEN), nn.Linear(64, HIDDEN)
         self.down = nn.Linear(HIDDEN, 41)
-        mxfp4.nn.quantize_model(self.to(device), **options)
+        mxfp4.nn.quantize_model(self.to(device), activations=activations, **options)
 
     def forward(self, x):
         return self.down(self.gate(x).relu() * self.up(x))

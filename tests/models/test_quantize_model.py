@@ -1,5 +1,4 @@
 import gc
-import inspect
 import weakref
 
 import pytest
@@ -103,25 +102,15 @@ def test_bad_options_change_nothing(options):
     assert type(model[0]) is nn.Linear
 
 
-def test_the_default_mode_comes_with_advice(caplog):
-    model = mlp()
+def test_a_model_is_w4a16_by_default_and_a_lone_layer_w4a4(caplog):
+    model, x = mlp(), torch.randn(3, 64)
+    lone = mxfp4.nn.Linear.from_float(model[0])
     report = quantize_model(model)
-    (record,) = caplog.records
-    assert (record.name, record.levelname) == ("mxfp4", "WARNING")
-    assert 'activations="unquantized"' in record.message
-    share = "97% of the model's bytes were quantised."
-    assert str(report) == f"Quantised 2 of 2 layers.\n{share}\n{record.message}"
-    assert (type(model[0].activations), model[0].activations) == (str, "mxfp4")
-    default = inspect.signature(quantize_model).parameters["activations"].default
-    assert (default, repr(default)) == ("mxfp4", "'mxfp4'")
-
-
-@pytest.mark.parametrize(
-    "options", [{"activations": "mxfp4"}, {"activations": "unquantized"}, {"skip": "*"}]
-)
-def test_a_choice_gets_no_advice(caplog, options):
-    assert "W4A4" not in str(quantize_model(mlp(), **options))
+    assert str(report) == "Quantised 2 of 2 layers.\n97% of the model's bytes were quantised."
     assert not caplog.records
+    weight = model[0].weight.unpack().dequantize(torch.float32)
+    torch.testing.assert_close(model[0](x), x @ weight.T + model[0].bias)
+    assert lone.activations == mxfp4.nn.Linear(32, 8).activations == "mxfp4"
 
 
 def test_a_lone_layer_is_pointed_to_from_float():

@@ -3,7 +3,6 @@
 import copy
 import functools
 import json
-import pickle
 
 import pytest
 import torch
@@ -36,9 +35,9 @@ from tests.models.hugging_face import (
 )
 
 OPTIONS = [
-    {},
+    {"activations": "mxfp4"},
     {"activations": "unquantized", "skip": "mlp"},
-    {"rule": "ceil", "rotation": "hadamard32"},
+    {"activations": "mxfp4", "rule": "ceil", "rotation": "hadamard32"},
 ]
 SIZES = {
     "vocab_size": 96,
@@ -152,7 +151,7 @@ def test_each_model_in_a_wrapper_saves_whole(tmp_path):
     first, second, left = original(), original(), original()
     inner = torch.nn.Sequential(first)
     wrapper = torch.nn.ModuleDict({"inner": inner, "second": second, "left": left})
-    mxfp4.nn.quantize_model(wrapper, skip=["lm_head", "left", "inner.*.mlp"])
+    mxfp4.nn.quantize_model(wrapper, activations="mxfp4", skip=["lm_head", "left", "inner.*.mlp"])
     mxfp4.nn.quantize_model(inner, activations="unquantized")
     assert not hasattr(left.config, "quantization_config")
     for name, model in ("first", first), ("second", second):
@@ -164,7 +163,7 @@ def test_each_model_in_a_wrapper_saves_whole(tmp_path):
 @pytest.mark.parametrize("rotation", [None, "hadamard32"])
 def test_quantising_the_base_model_lets_either_be_saved(tmp_path, rotation):
     model, tokens = original(), torch.arange(8)[None]
-    mxfp4.nn.quantize_model(model.model, rotation=rotation, skip="mlp")
+    mxfp4.nn.quantize_model(model.model, activations="mxfp4", rotation=rotation, skip="mlp")
     mxfp4.nn.quantize_model(model.model, activations="unquantized", skip="down_proj")
     for name, saved in ("whole", model), ("base", model.model):
         saved.save_pretrained(tmp_path / name)
@@ -190,19 +189,17 @@ def test_an_empty_model_in_a_wrapper_keeps_its_ties():
 def test_quantising_part_of_a_model_says_how_to_save_it(tmp_path):
     model = original()
     with pytest.warns(UserWarning, match=r"quantize_model\(whole_model, skip='\*'\)"):
-        mxfp4.nn.quantize_model(model.model.layers)
+        mxfp4.nn.quantize_model(model.model.layers, activations="mxfp4")
     assert mxfp4.nn.quantize_model(model, skip="*").quantized == []
     model.save_pretrained(tmp_path)
     assert_same_model(mxfp4.from_pretrained(tmp_path), quantized())
 
 
-def test_the_default_mode_while_loading_comes_with_advice(caplog):
-    chosen = mxfp4.nn.TransformersConfig(activations="mxfp4")
-    assert not caplog.records
+def test_the_default_mode_while_loading_is_w4a16(caplog):
     config = mxfp4.nn.TransformersConfig()
-    Auto.from_pretrained(CHECKPOINTS / "bf16", quantization_config=config)
-    assert caplog.text.count('activations="unquantized"') == 1
-    assert pickle.dumps(config) == pickle.dumps(chosen)
+    model = Auto.from_pretrained(CHECKPOINTS / "bf16", quantization_config=config)
+    assert_same_model(model, quantized(activations="unquantized"))
+    assert not caplog.records
 
 
 def test_mixed_settings_round_trip(tmp_path):
@@ -239,7 +236,7 @@ def test_every_route_agrees_on_other_architectures(tmp_path, kind, extra):
         if name.endswith("bias"):
             parameter.data.normal_()
     floats.save_pretrained(tmp_path / "bf16")
-    expected = quantized(tmp_path / "bf16")
+    expected = quantized(tmp_path / "bf16", activations="unquantized")
     expected.save_pretrained(tmp_path / "saved")
     assert main(["convert", str(tmp_path / "bf16"), str(tmp_path / "converted")]) == 0
     for model in (

@@ -35,7 +35,6 @@ class Report:
 
     quantized: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    _advice: str = field(default="", repr=False, compare=False)
     # Of the float model's bytes, those that are now MXFP4. Release 0.1.0's pickles lack it.
     share: float | None = field(default=None, compare=False)
 
@@ -43,7 +42,7 @@ class Report:
         total = len(self.quantized) + len(self.skipped)
         lines = [f"Quantised {len(self.quantized)} of {total} layers."]
         lines += (f"  left {name}: {reason}" for name, reason in self.skipped.items())
-        return "\n".join(filter(None, [*lines, self._share_in_words(), self._advice]))
+        return "\n".join(filter(None, [*lines, self._share_in_words()]))
 
     def _share_in_words(self) -> str:
         if self.share is None:

@@ -1,7 +1,6 @@
 """Quantises a whole model in place."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._integrations.quantized_models import finish
 from mxfp4._integrations.released_states import accept_released_states
-from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
 from mxfp4._layers.linear import check_options
 from mxfp4._layers.replacement import float_weights, quantize_weight, replace_layer
 from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, select, warn_if_small
@@ -20,7 +18,7 @@ from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, select, w
 def quantize_model(
     model: torch.nn.Module,
     *,
-    activations: Activations = DEFAULT_ACTIVATIONS,
+    activations: Activations = "unquantized",
     rule: Rule = "even",
     rotation: Rotation | None = None,
     skip: str | Iterable[str] = DEFAULT_SKIP,
@@ -32,8 +30,7 @@ def quantize_model(
 
     Args:
         model: any module, on any device, "meta" included.
-        activations: each layer's input: "mxfp4" (W4A4), "fp8" (W4A8) or "unquantized" (W4A16).
-            If it is left out, the report and a log line say what W4A4 costs.
+        activations: each layer's input: "unquantized" (W4A16), "fp8" (W4A8) or "mxfp4" (W4A4).
         rule: the scale rule for weights and activations.
         rotation: "hadamard32" rotates weights and activations before they are quantised.
         skip: shell patterns for the modules to leave, such as "down_proj" or "layers.[01]".
@@ -49,20 +46,20 @@ def quantize_model(
         )
     check_options(activations, rule, rotation)
     patterns = as_patterns(skip)
-    report, mode = select(model, patterns), plain(activations)
+    report = select(model, patterns)
     if calibration is not None and report.quantized:
         from mxfp4._calibration.model import calibrate  # it brings in rich
 
-        outcome = calibrate(model, report.quantized, calibration, Mode(mode, rule, rotation))
+        outcome = calibrate(model, report.quantized, calibration, Mode(activations, rule, rotation))
         outcome.install(model)
         report = outcome.report(report)
     else:
-        accept_released_states(model, report, patterns, mode, rule, rotation)
+        accept_released_states(model, report, patterns, activations, rule, rotation)
         for name in report.quantized:
             floats = float_weights(model.get_submodule(name))
             weights = [quantize_weight(each, rule, rotation) for each in floats]
-            replace_layer(model, name, weights, mode, rule)
+            replace_layer(model, name, weights, activations, rule)
     finish(model)
     if "*" not in patterns:  # which only brings a config up to date
         warn_if_small(report)
-    return replace(report, _advice=advise(activations)) if report.quantized else report
+    return report

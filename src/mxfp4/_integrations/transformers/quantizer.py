@@ -16,7 +16,6 @@ from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._integrations.quantized_models import finish
 from mxfp4._integrations.released_states import accept_released_states
 from mxfp4._integrations.transformers.saving import METHOD, Saver
-from mxfp4._layers.default_mode import DEFAULT_ACTIVATIONS, advise, plain
 from mxfp4._layers.linear import check_options
 from mxfp4._layers.replacement import (
     float_weights,
@@ -45,16 +44,15 @@ class TransformersConfig(QuantizationConfigMixin):
     def __init__(
         self,
         *,
-        activations: Activations = DEFAULT_ACTIVATIONS,
+        activations: Activations = "unquantized",
         rule: Rule = "even",
         rotation: Rotation | None = None,
         skip: str | Iterable[str] = DEFAULT_SKIP,
     ) -> None:
         check_options(activations, rule, rotation)
         self.quant_method = METHOD  # type: ignore[assignment]
-        self.activations, self.rule, self.rotation = plain(activations), rule, rotation
+        self.activations, self.rule, self.rotation = activations, rule, rotation
         self.skip = as_patterns(skip)
-        advise(activations)
 
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
