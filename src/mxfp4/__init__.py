@@ -10,7 +10,7 @@ from mxfp4._ops.linear import linear
 from mxfp4._ops.moe import moe, pack_experts
 from mxfp4._ops.quantize import pack, quantize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MXFP4Tensor",
     "PackedExperts",
