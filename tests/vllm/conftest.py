@@ -7,6 +7,12 @@ import pytest
 import torch
 
 
+def _topk_softmax(weights, ids, unused, logits, renormalize=False, *more, **options):
+    weights[:], ids[:] = logits.float().softmax(1).topk(ids.shape[1])
+    if renormalize:
+        weights /= weights.sum(1, keepdim=True)
+
+
 def _pose_as_a_cpu_build():
     """The wheel's kernels need a GPU, but building and loading a model takes only its Python."""
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or vLLM turns Triton off, and then insists on it
@@ -16,6 +22,9 @@ def _pose_as_a_cpu_build():
     platforms.current_platform = CpuPlatform()
     for name in "silu_and_mul", "silu_and_mul_with_clamp", "gelu_and_mul", "gelu_tanh_and_mul":
         setattr(torch.ops._C, name, None)  # vLLM 0.26 looks these up as it builds a layer
+    from vllm import _custom_ops
+
+    _custom_ops.topk_softmax = _topk_softmax
 
 
 try:

@@ -51,14 +51,18 @@ def _as_rank(rank, ranks):
         yield
 
 
-def load(folder, ranks=1, adjust=lambda config: None, **options):
-    """Each rank's model. `adjust` can set what vLLM would not allow on this device."""
-    models = []
+def configs_and_models(folder, ranks=1, adjust=lambda config: None, **options):
+    """Those of each rank. `adjust` can set what vLLM would not allow on this device."""
     for rank in range(ranks):
         config = engine_config(folder, **options)
         config.parallel_config.tensor_parallel_size = ranks
         adjust(config)
         _start_groups()
         with set_current_vllm_config(config), _as_rank(rank, ranks):
-            models.append(get_model(vllm_config=config))
-    return models
+            model = get_model(vllm_config=config)
+        yield config, model
+
+
+def load(*arguments, **options):
+    """Each rank's model."""
+    return [model for _, model in configs_and_models(*arguments, **options)]

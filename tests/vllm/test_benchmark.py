@@ -1,25 +1,33 @@
 """The parts of benchmarks/serving.py that need no GPU. Nothing is timed here."""
 
-import copy
-import runpy
-from pathlib import Path
+import json
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
 import vllm
 
+from benchmarks import serving
+from tests.models.checkpoints import edited_tensors
 from tests.vllm.compare import assert_same_layers
-from tests.vllm.ranks import engine_config, load
+from tests.vllm.ranks import configs_and_models, engine_config, load
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "serving.py"))
 SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 64, "vocab_size": 64}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 
 
-@pytest.fixture(params=list(SCRIPT["SHAPES"]))
+@pytest.fixture(params=list(serving.SHAPES))
 def model(request, tmp_path):
-    SCRIPT["write_random_model"](SCRIPT["SHAPES"][request.param] | SMALL | HEADS, tmp_path)
+    serving.write_random_model(serving.SHAPES[request.param] | SMALL | HEADS, tmp_path)
     return tmp_path
+
+
+def weight_names(folder):
+    return (folder / "model.safetensors.index.json").read_text()
 
 
 def test_the_random_models_load(model):
@@ -27,37 +35,130 @@ def test_the_random_models_load(model):
 
 
 def test_vllm_takes_each_contestants_options(model):
-    for name, options in SCRIPT["contestants"](True, ["W4A8"]).items():
-        config = engine_config(model, **{"quantization": None} | SCRIPT["ENGINE"] | options)
+    for name, options in serving.contestants("experts" in weight_names(model), ["W4A8"]).items():
+        config = engine_config(model, **{"quantization": None} | serving.ENGINE | options)
         assert type(config.quant_config).__module__.startswith("mxfp4") == name.startswith("mxfp4")
 
 
-class SteadyEngine:
-    """Takes a tick of its own clock for each token of a prompt, and ten for each step."""
-
-    def __init__(self, model, **options):
-        config = SimpleNamespace(get_vocab_size=lambda: 64)
-        self.llm_engine = SimpleNamespace(model_config=config)
-
-    def generate(self, prompts, sampling, use_tqdm):
-        ids = prompts[0]["prompt_token_ids"]
-        type(self).clock += len(prompts) * len(ids) + 10 * (sampling.max_tokens - 1)
-        found = [None, *({token: SimpleNamespace(logprob=-1.0)} for token in ids[1:])]
-        return [SimpleNamespace(prompt_token_ids=ids, prompt_logprobs=found)]
+def layer_outputs(folder, mode="W4A16"):
+    options = {"additional_config": {"mxfp4": {"activations": serving.MODES[mode]}}}
+    ((config, model),) = configs_and_models(folder, **options)
+    return serving.layer_outputs(model, config, [1, 32])
 
 
-def test_rates_leave_out_the_prompt_and_wrong_numbers_fail(monkeypatch, capsys):
-    monkeypatch.setattr(SteadyEngine, "clock", 0, raising=False)
+def test_each_modes_rounding_is_within_its_limit(model):
+    expected = layer_outputs(model)
+    for mode, finer in ("W4A8", "W4A16"), ("W4A4", "W4A8"):
+        error = serving.layer_error(layer_outputs(model, mode), expected)
+        assert serving.LARGEST_LAYER_ERROR[finer] < error < serving.LARGEST_LAYER_ERROR[mode]
+
+
+def error_after(change, name, folder, parent):
+    with edited_tensors(changed := shutil.copytree(folder, parent / "changed")) as tensors:
+        name = f"model.layers.0.{name}"
+        tensors[name] = change(tensors[name])
+    return serving.layer_error(layer_outputs(changed), layer_outputs(folder))
+
+
+@pytest.mark.parametrize(("kind", "router"), [("gpt-oss", "router"), ("qwen", "gate")])
+def test_a_changed_routing_does_not_trip_the_check(checkpoint, tmp_path, kind, router):
+    assert error_after(torch.neg, f"mlp.{router}.weight", checkpoint(kind), tmp_path) == 0
+
+
+def double_one_block(scales):
+    scales.view(-1, *scales.shape[-2:])[-1, :, 0] += 1  # of one expert, if they are stacked
+    return scales
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "change"),
+    [
+        ("gpt-oss", "mlp.experts.down_proj_scales", double_one_block),
+        ("gpt-oss", "mlp.experts.gate_up_proj_blocks", lambda codes: codes[[0, 1, 3, 2]]),
+        ("gpt-oss", "mlp.experts.gate_up_proj_bias", torch.zeros_like),
+        ("qwen", "mlp.experts.2.up_proj.weight_scale", double_one_block),
+        ("llama", "self_attn.k_proj.weight_scale", double_one_block),
+    ],
+)
+def test_a_planted_fault_trips_the_check(checkpoint, tmp_path, kind, name, change):
+    error = error_after(change, name, checkpoint(kind), tmp_path)
+    assert error > serving.LARGEST_LAYER_ERROR["W4A16"]
+
+
+@pytest.fixture
+def run(model, monkeypatch):
+    """Runs the script's loop on threads, over engines that stray as `faults` says of each."""
+    clock, faults = threading.local(), {}
+
+    class SteadyEngine:
+        """Takes a millisecond for each token of a prompt, and a fixed time for each step."""
+
+        def __init__(self, model, **options):
+            name = (
+                options.get("quantization")
+                or options.get("moe_backend")
+                or options["linear_backend"]
+            )
+            self.step = {"mxfp4_kernels": 0.004, "humming": 0.008}.get(name, 0.01)
+            self.fault = faults.get(name, {})
+            if "start" in self.fault:
+                raise RuntimeError("no kernel")
+            config = SimpleNamespace(get_vocab_size=lambda: 64)
+            self.llm_engine = SimpleNamespace(model_config=config, engine_core=mock.Mock())
+
+        def generate(self, prompts, sampling, use_tqdm):
+            ids = prompts[0]["prompt_token_ids"]
+            clock.now += len(prompts) * len(ids) / 1000 + self.step * (sampling.max_tokens - 1)
+            logprob = SimpleNamespace(logprob=self.fault.get("logprob", 0.0))
+            found = [None, *({token: logprob} for token in ids[1:])]
+            return [SimpleNamespace(prompt_token_ids=ids, prompt_logprobs=found)]
+
+        def collective_rpc(self, method, args):
+            assert hasattr(serving.LayerProbe, method)
+            torch.save({"layer": torch.ones(2, 2) + self.fault.get("layer", 0)}, *args)
+
+    manager = mock.MagicMock(**{"__enter__.return_value": threading})
+    monkeypatch.setattr("multiprocessing.context.SpawnContext.Manager", lambda self: manager)
+    monkeypatch.setattr(serving, "ProcessPoolExecutor", lambda size, _: ThreadPoolExecutor(size))
+    timer = SimpleNamespace(perf_counter=lambda: vars(clock).setdefault("now", 0))
+    monkeypatch.setattr(serving, "time", timer)
+    monkeypatch.setattr(serving, "os", SimpleNamespace(environ={}))
+    monkeypatch.setattr(serving, "PACKAGES", ["vllm"])
     monkeypatch.setitem(vars(vllm), "LLM", SteadyEngine)
-    clock = SimpleNamespace(perf_counter=lambda: SteadyEngine.clock / 1000)
-    monkeypatch.setitem(SCRIPT["measure"].__globals__, "time", clock)
-    stock = SCRIPT["measure"]("model", {}, True) | {"start_seconds": [1]}
-    assert list(stock["tokens_per_second"].values()) == pytest.approx([100, 3200, 1000])
 
-    ours = copy.deepcopy(stock)
-    ours["tokens_per_second"]["decode, batch 1"] *= 2
-    ours["logprobs"][3] += 0.06
-    SCRIPT["report"]({"stock": stock, "mxfp4, W4A8": ours})
-    assert "200 (2.00x)" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="too far from stock vLLM's: mxfp4, W4A16"):
-        SCRIPT["report"]({"stock": stock, "mxfp4, W4A16": ours})
+    def run(*arguments, **strays):
+        faults.update(strays)
+        serving.main([str(model), "--modes", "W4A16", "--at-once", "2", *map(str, arguments)])
+
+    return run
+
+
+def test_ratios_are_to_the_fastest_engine_and_leave_out_the_prompt(run, tmp_path, capsys):
+    run("--restart", "--json", tmp_path / "results.json")
+    ours = json.loads((tmp_path / "results.json").read_text())["mxfp4, W4A16"]
+    assert list(ours["tokens_per_second"].values()) == pytest.approx([250, 8000, 32000, 1000])
+    assert len(ours["start_seconds"]) == 2
+    assert "250 (2.00x)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("faults", "message"),
+    [
+        ({"mxfp4_kernels": {"layer": 0.03}}, "mxfp4, W4A16 has a layer that is too far"),
+        ({"mxfp4_kernels": {"layer": torch.nan}}, "mxfp4, W4A16 has a layer that is too far"),
+        ({"mxfp4_kernels": {"logprob": torch.nan}}, "mxfp4, W4A16 has log-probabilities"),
+        ({"humming": {"start": True}}, "humming, W4A16 failed: .*no kernel"),
+    ],
+)
+def test_a_wrong_or_missing_engine_fails_the_run(run, faults, message):
+    with pytest.raises(SystemExit, match=message):
+        run(**faults)
+
+
+def test_only_a_dense_models_log_probabilities_must_agree(run, model, capsys):
+    if "experts" in weight_names(model):
+        run(mxfp4_kernels={"logprob": -0.06})
+    else:
+        with pytest.raises(SystemExit, match="mxfp4, W4A16 has log-probabilities"):
+            run(mxfp4_kernels={"logprob": -0.06})
+    assert "0.060" in capsys.readouterr().out
