@@ -51,13 +51,20 @@ MIXTURES = {
     "granitemoe": _MIXTURE,  # stored fused, under other names
     "gpt_oss": _MIXTURE | {"intermediate_size": 64},  # transposed, interleaved, biased and square
 }
+# Kinds that only some tests ask for.
+_OTHERS = {
+    "qwen2_moe": MIXTURES["qwen3_moe"] | {"shared_expert_intermediate_size": 96},
+    "mamba2": {"num_heads": 4, "head_dim": 32, "state_size": 16, "n_groups": 1, "chunk_size": 8},
+}
 
 
 @torch.no_grad()
 def exact_model(kind, **sizes):
     """A float32 model whose weights MXFP4 holds exactly, so it is the right answer for W4A16."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **TINY | MIXTURES.get(kind, {}) | sizes)
+    config = transformers.AutoConfig.for_model(
+        kind, **TINY | (MIXTURES | _OTHERS).get(kind, {}) | sizes
+    )
     model = Auto.from_config(config, dtype=torch.float32).eval()
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

@@ -5,8 +5,8 @@ import warnings
 
 import torch
 
-from mxfp4._layers import float_head
-from mxfp4._layers.replacement import Layer
+from mxfp4._layers import float_head, roles, state
+from mxfp4._layers.replacement import Layer, is_dense
 from mxfp4._layers.roles import is_adapter
 
 
@@ -37,6 +37,11 @@ def finish(model: torch.nn.Module) -> None:
         if not is_adapter(model, name):
             parameter.requires_grad_(False)
     float_head.keep_fast(model)
+    for name, module in model.named_modules():
+        if is_dense(module) and (roles.why_sensitive(model, name) or roles.is_in_tower(name)):
+            hooks = module._load_state_dict_pre_hooks.values()
+            if not any(getattr(each, "hook", None) is state.refuse_packed for each in hooks):
+                module.register_load_state_dict_pre_hook(state.refuse_packed)
     if record(model):
         warnings.warn(
             "only part of a transformers model was given, so its config cannot record the change; "

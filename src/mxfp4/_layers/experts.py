@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,7 +11,7 @@ from mxfp4._core.experts import Glu, Stack, pack_stack, stack_of, unpack_stack
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
-from mxfp4._layers import float_experts
+from mxfp4._layers import float_experts, state
 from mxfp4._layers.holder import WeightHolder, zero_weight
 from mxfp4._layers.linear import autocast, check_options
 from mxfp4._ops import moe_checks
@@ -19,6 +21,8 @@ from mxfp4._ops.quantize import quantize
 
 class Projection(WeightHolder):
     """One product's weights and biases. They are saved as [E, N, K] and [E, N], gates first."""
+
+    __module__ = "mxfp4._moved"
 
     def __init__(
         self,
@@ -168,6 +172,12 @@ class Experts(torch.nn.Module):
         gated = Projection(gate_up, first, dtype, True, interleaved)
         self._hold(gated, Projection(down, second, dtype, False), glu, activations, rule)
         return self.train(experts.training)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        if prefix + float_experts.GATE_UP in state_dict:
+            error_msgs, problem = others[-1], state.saved_as_floats(float_experts.GATE_UP)
+            error_msgs.append(f"{prefix.rstrip('.') or 'the layer'}: {problem}")
+        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def _layer(self) -> Layer:
         stacks = self.gate_up.stack(), self.down.stack()

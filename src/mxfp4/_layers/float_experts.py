@@ -63,6 +63,8 @@ def float_biases(module: torch.nn.Module) -> tuple[Tensor | None, Tensor | None]
 class ModuleGate:
     """A module's own gate as a function of (gate, up), without the module's weights."""
 
+    __module__ = "mxfp4._moved"
+
     def __init__(self, module: torch.nn.Module) -> None:
         self.module: Any = copy.copy(module)
         self.module._parameters, self.module._buffers = {}, {}

@@ -15,9 +15,12 @@ def _is_ordinary_on_cpu(x: Any) -> bool:
 
 
 def flatten_input(_: torch.nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A forward pre-hook. Pickles of whole models name it."""
+    """A forward pre-hook."""
     # contiguous() would leave the stride of a dimension of size 1, which torch's test reads.
     return tuple(x.reshape(-1).view(x.shape) if _is_ordinary_on_cpu(x) else x for x in inputs)
+
+
+flatten_input.__module__ = "mxfp4._moved"
 
 
 def keep_fast(model: torch.nn.Module) -> None:

@@ -98,7 +98,7 @@ class WeightHolder(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if "_dtype" not in state and self.bias is not None:  # as release 0.1.0 pickled it
+        if "_dtype" not in state and self.bias is not None:  # as commit c10342b pickled it
             self._dtype = self.bias.dtype
         self._hold(self._weight)  # map_location may have brought it to another kind of device
 

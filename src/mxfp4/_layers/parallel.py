@@ -58,6 +58,8 @@ class _Shard(Linear):
 
 
 class _ColumnShard(_Shard):
+    __module__ = "mxfp4._moved"
+
     def forward(self, x: Tensor) -> Tensor:
         local = super().forward(x)
         if not self._whole:
@@ -69,6 +71,8 @@ class _ColumnShard(_Shard):
 
 
 class _RowShard(_Shard):
+    __module__ = "mxfp4._moved"
+
     def _epilogue(self, dtype: torch.dtype) -> tuple[Tensor | None, torch.dtype | None]:
         # Partial sums travel as float32, so the result is rounded once, as in one process.
         out_dtype = dtype if dtype == torch.float32 else PARTIAL_SUM

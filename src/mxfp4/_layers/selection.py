@@ -21,9 +21,13 @@ _SMALL_SHARE = 0.5
 class _DefaultPatterns(list[str]):
     """Marks patterns that the caller did not choose. With them, `roles` leaves layers too."""
 
+    __module__ = "mxfp4._moved"
+
 
 class _DefaultSkip(tuple[str, ...]):
     """The same, for signatures."""
+
+    __module__ = "mxfp4._moved"
 
 
 DEFAULT_SKIP: tuple[str, ...] = _DefaultSkip(["lm_head"])
@@ -33,9 +37,11 @@ DEFAULT_SKIP: tuple[str, ...] = _DefaultSkip(["lm_head"])
 class Report:
     """The names of the layers that were quantised, and the reason for each that was not."""
 
+    __module__ = "mxfp4._moved"
+
     quantized: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
-    # Of the float model's bytes, those that are now MXFP4. Release 0.1.0's pickles lack it.
+    # Of the float model's bytes, those that are now MXFP4. Pickles of c10342b lack it.
     share: float | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
@@ -107,7 +113,7 @@ def _share(model: torch.nn.Module, chosen: list[str]) -> float:
     return (before + now) / max(1, before + floats)
 
 
-def why_excluded(model: torch.nn.Module, skip: str | Iterable[str]) -> dict[str, str | None]:
+def _why_excluded(model: torch.nn.Module, skip: str | Iterable[str]) -> dict[str, str | None]:
     """For each float layer, why it cannot be quantised or was named in `skip`, or else None."""
     patterns, ties = as_patterns(skip), _ties(model)
     reasons: dict[str, str | None] = {}
@@ -134,7 +140,7 @@ def _why_unwise(model: torch.nn.Module, name: str, is_default: bool) -> str | No
 
 def select(model: torch.nn.Module, skip: str | Iterable[str]) -> Report:
     patterns, report = as_patterns(skip), Report()
-    is_default, reasons = isinstance(patterns, _DefaultPatterns), why_excluded(model, patterns)
+    is_default, reasons = isinstance(patterns, _DefaultPatterns), _why_excluded(model, patterns)
     # A model that is nothing but a tower is there to be quantised.
     leaves_towers = is_default and not all(map(roles.is_in_tower, reasons))
     for name, reason in reasons.items():

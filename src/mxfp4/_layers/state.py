@@ -25,6 +25,14 @@ ROTATION = f"{HADAMARD}_input.weight"
 KEYS = (CODES, SCALES, ROTATION)
 
 
+def saved_as_floats(key: str) -> str:
+    return (
+        f"it needs {CODES!r}, but the state dict has {key!r}. If that is from a quantised model, "
+        'name its float layers to quantize_model, as in skip=["lm_head", "experts"]. If not, load '
+        "it into the original model and then quantise, or use mxfp4.from_pretrained"
+    )
+
+
 def entries(prefix: str, weight: MXFP4Tensor) -> dict[str, Tensor]:
     tensors = {prefix + CODES: weight.codes, prefix + SCALES: weight.scales}
     if weight.rotation:
@@ -49,10 +57,7 @@ def read(
     if (version := metadata.get("version", VERSION)) > VERSION:
         raise ValueError(f"it was saved in format {version}; upgrade mxfp4")
     if prefix + "weight" in state:
-        raise ValueError(
-            f"it needs {CODES!r}, but the state dict has 'weight'; load that into the original "
-            "model and then quantise, or open the checkpoint with mxfp4.from_pretrained"
-        )
+        raise ValueError(saved_as_floats("weight"))
     codes, scales, matrix = (state.get(prefix + key) for key in KEYS)
     if codes is None and scales is None:
         return None
@@ -72,3 +77,17 @@ def read(
             f"{rotation!r}; make the layer with rotation={weight.rotation!r}"
         )
     return weight
+
+
+def refuse_packed(_: torch.nn.Module, state: Mapping[str, Any], prefix: str, *others: Any) -> None:
+    """A `load_state_dict` pre-hook for a layer that `quantize_model` leaves in float by default."""
+    if prefix + CODES in state:
+        error_msgs = others[-1]
+        error_msgs.append(
+            f"{prefix.rstrip('.')}: it is in float, but the state dict has it in MXFP4. "
+            "quantize_model leaves routers, heads and towers unless it is told which layers to "
+            'leave, as in skip=["lm_head", "experts"]'
+        )
+
+
+refuse_packed.__module__ = "mxfp4._moved"

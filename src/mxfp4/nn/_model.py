@@ -9,7 +9,6 @@ from mxfp4._calibration.grid import Mode
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._integrations.quantized_models import finish
-from mxfp4._integrations.released_states import accept_released_states
 from mxfp4._layers.linear import check_options
 from mxfp4._layers.replacement import float_weights, quantize_weight, replace_layer
 from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, select, warn_if_small
@@ -54,7 +53,6 @@ def quantize_model(
         outcome.install(model)
         report = outcome.report(report)
     else:
-        accept_released_states(model, report, patterns, activations, rule, rotation)
         for name in report.quantized:
             floats = float_weights(model.get_submodule(name))
             weights = [quantize_weight(each, rule, rotation) for each in floats]
@@ -63,3 +61,6 @@ def quantize_model(
     if "*" not in patterns:  # which only brings a config up to date
         warn_if_small(report)
     return report
+
+
+quantize_model.__module__ = "mxfp4.nn"  # pickles name the public path

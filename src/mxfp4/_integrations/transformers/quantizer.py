@@ -14,7 +14,6 @@ from mxfp4._core.format import BLOCK, BLOCK_BYTES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._integrations.quantized_models import finish
-from mxfp4._integrations.released_states import accept_released_states
 from mxfp4._integrations.transformers.saving import METHOD, Saver
 from mxfp4._layers.linear import check_options
 from mxfp4._layers.replacement import (
@@ -63,6 +62,8 @@ class TransformersConfig(QuantizationConfigMixin):
 class _Quantize(ConversionOps):
     """Keeps each weight packed, and hands the loader a stand-in that occupies one element."""
 
+    __module__ = "mxfp4._moved"
+
     def __init__(self, config: TransformersConfig, model: Any, layers: list[str]) -> None:
         self.config = config
         modules = {name: model.get_submodule(name) for name in layers}
@@ -101,6 +102,7 @@ class _Quantize(ConversionOps):
 
 @register_quantizer(METHOD)
 class _Quantizer(Saver):
+    __module__ = "mxfp4._moved"
     quantization_config: TransformersConfig
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
@@ -112,8 +114,6 @@ class _Quantizer(Saver):
         config = self.quantization_config
         self._report = select(model, config.skip)
         self._operation = _Quantize(config, model, self._report.quantized)
-        options = config.activations, config.rule, config.rotation
-        accept_released_states(model, self._report, config.skip, *options)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         return param_name in self._operation.forms

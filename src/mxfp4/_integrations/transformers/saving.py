@@ -85,6 +85,8 @@ class Layout:
 class Saver(HfQuantizer):
     """`save_pretrained` asks a model's quantiser for the tensors to write."""
 
+    __module__ = "mxfp4._moved"
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         layout = Layout(model, ())  # transformers undoes its renamings afterwards
         if not layout.experts:
