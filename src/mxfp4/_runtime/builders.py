@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from mxfp4._core.errors import BuildError
+from mxfp4._core.progress import showing_progress
 from mxfp4._runtime.program import Kernel
 
 _MOST_COMPILERS = 32  # each may take half a gigabyte
@@ -19,21 +20,14 @@ def _build(kernel: Kernel) -> None:
 
 def fill_cache(kernels: Iterable[Kernel]) -> None:
     """Builds on every core, and shows its progress if standard error is a terminal."""
-    from rich.console import Console
-    from rich.progress import track
-
-    console = Console(stderr=True)
+    if not (distinct := dict.fromkeys(kernels)):
+        return
     pool = ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1))
     try:
-        builds = [pool.submit(_build, kernel) for kernel in dict.fromkeys(kernels)]
-        for build in track(
-            as_completed(builds),
-            "Building mxfp4 kernels",
-            total=len(builds),
-            console=console,
-            transient=True,
-            disable=not (builds and console.is_terminal),
-        ):
-            build.result()
+        builds = {pool.submit(_build, kernel): kernel.name for kernel in distinct}
+        with showing_progress("Building mxfp4 kernels", log_lines=0) as show:
+            for done, build in enumerate(as_completed(builds), 1):
+                build.result()
+                show(done / len(builds), builds[build])
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C waits for the running builds alone
