@@ -34,8 +34,8 @@ import mxfp4
 MODES: dict[str, dict[str, Any] | None] = {
     "bf16": None,
     "W4A16": {"activations": "unquantized"},
-    "W4A4": {},
-    "W4A4, rotated": {"rotation": "hadamard32"},
+    "W4A4": {"activations": "mxfp4"},
+    "W4A4, rotated": {"activations": "mxfp4", "rotation": "hadamard32"},
 }
 # For a gpt-oss, these say what becomes of the attention. Its experts are W4A16, but for "bf16".
 GPT_OSS_MODES: dict[str, dict[str, Any] | None] = {
