@@ -297,7 +297,7 @@ def peers_on_amd(monkeypatch):
 
 def beside_ours(peer, shapes):
     entrants = [contestants.ours("mxfp4"), peer]
-    return run.run(shapes, entrants, torch.device("cpu"), Mock(), Setting())
+    return run.run(shapes, entrants, torch.device("cpu"), Setting(), Mock())
 
 
 def test_a_peer_that_does_not_compile_for_one_shape_is_timed_on_the_others():

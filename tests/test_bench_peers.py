@@ -1,25 +1,98 @@
-"""The code that drives the NVIDIA peers. All but the last test run with no GPU."""
+"""The drivers in benchmarks/peers, and how `mxfp4 bench` finds them."""
 
 import json
 import os
+import runpy
+import sys
 import threading
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import mxfp4
-from mxfp4._tools.bench import clocks, cublas_fp8, humming_peer
-from mxfp4._tools.bench.entries import Inputs, Setting
+from mxfp4._tools.bench import clocks, contestants, moe, peak, peers
+from mxfp4._tools.bench.entries import Setting
+from mxfp4._tools.bench.peers import cublas_fp8, humming_kernels
+from mxfp4._tools.bench.workload import Workload
 from mxfp4._tools.cli import main
+
+NEW_PEER = """
+import mxfp4
+from mxfp4._tools.bench.entries import Contestant, Entry
+
+def dense(device):
+    def prepare(workload):
+        return Entry([lambda x: mxfp4.linear(x, workload.weight)])
+
+    return [Contestant("rival", prepare, "mxfp4")]
+"""
+
+
+def test_a_new_peer_is_one_file(monkeypatch, tmp_path, capsys, request):
+    (tmp_path / "rival.py").write_text(NEW_PEER)
+    (tmp_path / "_helper.py").write_text("import a_missing_dependency")
+    monkeypatch.setattr(peers, "__path__", [str(tmp_path)])
+    monkeypatch.setattr(peak, "measure", lambda device: None)
+    monkeypatch.setattr(clocks, "_WALL_SECONDS", 0)
+    request.addfinalizer(lambda: sys.modules.pop(f"{peers.__name__}.rival", None))
+    assert (
+        main(["bench", "--shapes", "2x32x64", "--backend", "cpu", "--peers", "rival", "--json"])
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert list(json.loads(out)["geometric_mean"]["wall"]) == ["mxfp4", "rival"]
+    assert "checkout" not in err
+    assert peers.other_libraries("experts", torch.device("cpu")) == []
+
+
+@pytest.mark.parametrize(
+    ("folders", "is_checkout"),
+    [
+        (["src/mxfp4", "src/mxfp4.egg-info"], True),
+        (["site-packages/mxfp4"], False),
+        (["src/mxfp4", "src/mxfp4-0.2.0.dist-info"], False),  # pip install --target src
+    ],
+)
+def test_drivers_come_only_from_our_own_checkout(monkeypatch, tmp_path, folders, is_checkout):
+    for folder in *folders, "benchmarks/peers":
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mxfp4, "__file__", str(tmp_path / folders[0] / "__init__.py"))
+    searched = runpy.run_path(peers.__file__)["__path__"]
+    assert searched == ([str(tmp_path / "benchmarks/peers")] if is_checkout else [])
+
+
+def test_an_installed_wheel_says_what_a_missing_peer_needs(monkeypatch, capsys):
+    monkeypatch.setattr(peers, "__path__", [])
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--peers", "humming-w4a8"])
+    assert capsys.readouterr().err.count("need a checkout") == 1
+
+
+def test_the_peers_of_an_h100(quantizer, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setitem(sys.modules, "humming", SimpleNamespace(__spec__=ModuleSpec("", None)))
+    dense, experts = contestants.peers(gpu := torch.device("cuda")), moe.peers(gpu, "fp8")
+    humming = ["humming W4A16", "humming W4A8"]
+    assert [peer.name for peer in dense] == ["torch bf16", "cuBLAS FP8", *humming, "read floor"]
+    assert [peer.name for peer in experts] == ["torch bf16", *humming, "read floor"]
+    assert [peer.rounds_to_fp8 for peer in experts] == [False, False, True, False]
+
+    from mxfp4._tools.bench.peers import _humming_moe
+
+    monkeypatch.setattr(_humming_moe, "prepare", lambda x_type, layer: x_type)
+    assert [peer.prepare(None) for peer in experts[1:3]] == ["bfloat16", "float8e4m3"]
 
 
 @pytest.fixture
 def quantizer():
     pytest.importorskip("triton")
-    from mxfp4._tools.bench import fp8_quantizer
+    from mxfp4._tools.bench.peers import _fp8_quantizer
 
-    return fp8_quantizer
+    return _fp8_quantizer
 
 
 def test_the_fp8_quantizer_reads_its_token_once_after_waiting_for_it(quantizer):
@@ -44,7 +117,9 @@ def test_cublas_fp8_gets_exactly_the_weight_that_we_do(quantizer, monkeypatch):
     weight = mxfp4.quantize(torch.randn(32, 256) * torch.logspace(-6, 6, 32)[:, None])
     monkeypatch.setattr(quantizer, "quantize", lambda x: (x, None))
     monkeypatch.setattr(torch, "_scaled_mm", lambda x, w, x_scales, scales, **_: (w, scales))
-    (product,) = cublas_fp8.prepare(Inputs(weight, Setting())).products
+    workload = Workload([(1, 32, 256)], torch.device("cpu"), Setting())
+    workload.weight = weight
+    (product,) = cublas_fp8.prepare(workload).products
     columns, scales = product(None)
     assert (columns.dtype, columns.stride()) == (torch.float8_e4m3fn, (1, 256))
     assert torch.equal(columns.float() * scales, weight.dequantize(torch.float32).T)
@@ -65,12 +140,14 @@ def test_hummings_kernels_are_compiled_at_the_same_time_and_once_each(monkeypatc
             raise RuntimeError("no such tile")
 
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    monkeypatch.setattr(humming_peer, "new_layer", layer)
-    monkeypatch.setattr(humming_peer, "_tuning", lambda layer, m: "large" if m > 8 else "small")
-    monkeypatch.setattr(humming_peer, "_compile_quantizer", lambda n, x: compile_kernel(x.shape))
-    monkeypatch.setattr(humming_peer, "_compile_gemm", lambda n, tile, _: compile_kernel(n, tile))
+    monkeypatch.setattr(humming_kernels, "new_layer", layer)
+    monkeypatch.setattr(humming_kernels, "_tuning", lambda layer, m: "large" if m > 8 else "small")
+    monkeypatch.setattr(humming_kernels, "_compile_quantizer", lambda n, x: compile_kernel(x.shape))
+    monkeypatch.setattr(
+        humming_kernels, "_compile_gemm", lambda n, tile, _: compile_kernel(n, tile)
+    )
     shapes = [(1, 16, 64), (2, 16, 64), (9, 16, 64), (1, 48, 64), (1, 32, 64)]
-    failures = humming_peer.build(humming_peer.FP8, shapes, torch.device("cpu"))
+    failures = humming_kernels.build(humming_kernels.FP8, shapes, torch.device("cpu"))
     assert {shape: str(error) for shape, error in failures.items()} == {
         (9, 16, 64): "no such tile",
         (1, 48, 64): "no such N",
@@ -93,7 +170,7 @@ def test_the_glue_for_experts_waits_before_it_reads(quantizer, monkeypatch, toke
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from mxfp4._tools.bench import moe_glue
+    from mxfp4._tools.bench.peers import _moe_glue as moe_glue
 
     compiled = []
 

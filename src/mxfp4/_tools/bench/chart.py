@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from mxfp4._tools.bench.contestants import BASELINE, FLOOR, OURS
+from mxfp4._tools.bench.entries import BASELINE, FLOOR, OURS
 from mxfp4._tools.bench.report import CLOCK_TITLES, conditions
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.bench.suites import shape_label

@@ -1,14 +1,25 @@
-"""What a contestant is given, and what it hands back to be timed."""
+"""A contestant, the settings of a run, and what a contestant hands back to be timed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import mxfp4
+from mxfp4._core.format import Activations
 from mxfp4._tools.bench import clocks
 from mxfp4._tools.bench.clocks import Product
+
+OURS = {"mxfp4": "mxfp4", "fp8": "mxfp4 W4A8", "unquantized": "mxfp4 W4A16"}
+BASELINE = "torch bf16"
+FLOOR = "read floor"
+
+ACTIVATIONS_ARE = {
+    "mxfp4": "quantised to 4 bits in each call (W4A4)",
+    "fp8": "quantised to FP8 in each call",
+    "unquantized": "left in bf16",
+}
 
 
 @dataclass(frozen=True)
@@ -19,21 +30,6 @@ class Setting:
     gpu_clocks: tuple[str, ...] = clocks.GPU_CLOCKS
 
 
-def copies_for(weight_bytes: int, device: torch.device, setting: Setting) -> range:
-    if device.type == "cuda":
-        return range(clocks.copies_needed(weight_bytes))
-    return range(clocks.dram_copies_needed(weight_bytes) if setting.dram else 1)
-
-
-@dataclass(frozen=True)
-class Inputs:
-    weight: mxfp4.MXFP4Tensor
-    setting: Setting
-
-    def copies(self, weight_bytes: int) -> range:
-        return copies_for(weight_bytes, self.weight.device, self.setting)
-
-
 @dataclass(frozen=True)
 class Entry:
     """A contestant's work on one weight, for activations of any M."""
@@ -41,6 +37,25 @@ class Entry:
     products: list[Product]  # one for each copy of the weight
     eager: Product | None = None  # what the host clock times, if not the first of `products`
     x_dtype: torch.dtype = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Contestant:
+    name: str
+    prepare: Callable[[Any], Entry]  # from a `Workload`, or for experts a `MoeWorkload`
+    activations: Activations | None  # which product it must give. None if it computes nothing
+    meaning: str = ""  # for the legend
+    rounds_to_fp8: bool = False  # whether it rounds x first, with scales of its own choosing
+    # Compiles for all shapes before any is timed, and returns the errors of those that failed.
+    build: Callable[[Any, torch.device], dict[Any, BaseException]] | None = None
+
+    @property
+    def is_ours(self) -> bool:
+        return self.name.startswith(OURS["mxfp4"])
+
+    @property
+    def flag_name(self) -> str:
+        return self.name.lower().replace(" ", "-")
 
 
 def over_copies(product: Callable[..., object], copies: list[tuple[Tensor, ...]]) -> list[Product]:

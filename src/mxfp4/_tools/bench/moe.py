@@ -12,9 +12,9 @@ import mxfp4
 from mxfp4._core.format import Activations
 from mxfp4._tools.bench import contestants, read_floor
 from mxfp4._tools.bench.clocks import Product
-from mxfp4._tools.bench.contestants import Contestant
-from mxfp4._tools.bench.entries import Entry
+from mxfp4._tools.bench.entries import BASELINE, FLOOR, Contestant, Entry
 from mxfp4._tools.bench.moe_workload import MoeWorkload
+from mxfp4._tools.bench.peers import other_libraries
 
 
 def _ours(mode: Activations, layer: MoeWorkload) -> Entry:
@@ -52,12 +52,6 @@ def _torch_grouped(layer: MoeWorkload) -> Entry:
     return Entry([partial(mix, *copy) for copy in copies])
 
 
-def _humming(x_type: str, layer: MoeWorkload) -> Entry:
-    from mxfp4._tools.bench import humming_moe  # its glue needs Triton
-
-    return humming_moe.prepare(x_type, layer)
-
-
 def _by_tokens(prepare: Callable[[int], Callable[[], object]]) -> Product:
     """For work that needs the routing on the host. Every clock makes one untimed call first."""
     prepared = functools.cache(prepare)
@@ -92,18 +86,15 @@ def _read_floor(layer: MoeWorkload) -> Entry:
 
 
 def ours(mode: Activations) -> Contestant:
-    dense = contestants.ours(mode)
-    return Contestant(dense.name, partial(_ours, mode), mode, dense.meaning)
+    return replace(contestants.ours(mode), prepare=partial(_ours, mode), build=None)
 
 
 def peers(device: torch.device, first_mode: Activations) -> list[Contestant]:
     meaning = "torch's grouped product on the weights expanded to bf16, with torch's sort and gate"
-    found = [Contestant(contestants.BASELINE, _torch_grouped, "unquantized", meaning)]
+    found = [Contestant(BASELINE, _torch_grouped, "unquantized", meaning)]
     if device.type == "cpu":
         meaning = "only the picked experts' `linear` calls in our first mode, with nothing between"
         found.append(Contestant("linear calls", partial(_dense_calls, first_mode), None, meaning))
-    for x_type, dense in contestants.humming_peers(device).items():
-        meaning = f"{dense.meaning}, with fused glue and its fastest settings"
-        found.append(replace(dense, prepare=partial(_humming, x_type), meaning=meaning, build=None))
+    found += other_libraries("experts", device)
     meaning = "no product: only reading as many bytes as the picked experts have"
-    return [*found, Contestant(contestants.FLOOR, _read_floor, None, meaning)]
+    return [*found, Contestant(FLOOR, _read_floor, None, meaning)]

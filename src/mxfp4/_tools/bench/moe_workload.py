@@ -8,8 +8,7 @@ from torch import Tensor
 import mxfp4
 from mxfp4._core.accuracy import MOE_TOLERANCES
 from mxfp4._core.format import BLOCK, Activations
-from mxfp4._tools.bench.contestants import Contestant
-from mxfp4._tools.bench.entries import Setting, copies_for
+from mxfp4._tools.bench.entries import Contestant, Setting
 from mxfp4._tools.bench.suites import MOE_LAYERS, MoeShape
 from mxfp4._tools.bench.workload import BaseWorkload, activations_for
 
@@ -36,7 +35,7 @@ class MoeWorkload(BaseWorkload):
         count, top_k, hidden, intermediate, is_gpt_oss = MOE_LAYERS[name]
         generator = torch.Generator(device).manual_seed(0)
         super().__init__(activations_for(tokens, hidden, generator, setting), setting)
-        self.inputs, self.batches = self, [shape.tokens for shape in shapes]
+        self.batches = [shape.tokens for shape in shapes]
         sizes = (2 * intermediate, hidden), (hidden, intermediate)
         self.gate_up, self.down = (_random_weights(count, n, k, generator) for n, k in sizes)
         self.biases = [
@@ -52,15 +51,12 @@ class MoeWorkload(BaseWorkload):
         logits = torch.randn(tokens, top_k, generator=generator, device=device)
         self.weights = logits.softmax(-1)
         self.expert_bytes = (self.gate_up.nbytes + self.down.nbytes) // count
-        self.packed = [self._pack() for _ in self.copies(self.expert_bytes)]
-
-    def _pack(self) -> mxfp4.PackedExperts:
-        first, second = self.biases
-        return mxfp4.pack_experts(self.gate_up, self.down, first, second, glu=self.glu)
+        pack = partial(mxfp4.pack_experts, self.gate_up, self.down, self.biases[0], self.biases[1])
+        self.packed = [pack(glu=self.glu) for _ in self.copies(self.expert_bytes)]
 
     def copies(self, expert_bytes: int) -> range:
         """Enough to keep even one token's experts out of the caches."""
-        return copies_for(self.ids.shape[1] * expert_bytes, self.x.device, self.setting)
+        return super().copies(self.ids.shape[1] * expert_bytes)
 
     def mix(
         self, experts: mxfp4.PackedExperts, mode: Activations, backend: str | None, x: Tensor

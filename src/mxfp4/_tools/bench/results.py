@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import mxfp4
-from mxfp4._tools.bench.contestants import FLOOR
+from mxfp4._tools.bench.entries import FLOOR
 from mxfp4._tools.bench.peak import Peak
 from mxfp4._tools.bench.suites import Case, operations, shape_label
 
@@ -30,6 +30,16 @@ class Results:
     failures: dict[str, dict[Case, str]] = field(default_factory=dict)
     # Every contestant, in order, with what it is.
     legend: dict[str, str] = field(default_factory=dict)
+
+    def fail(self, name: str, shape: Case, reason: str) -> None:
+        self.failures.setdefault(name, {})[shape] = reason
+
+    def record(self, name: str, shape: Case, times: dict[str, float]) -> None:
+        for clock, us in times.items():
+            if us > 0:
+                self.times[clock].setdefault(name, {})[shape] = us
+            else:  # the in-model clock takes a difference
+                self.fail(name, shape, f"the {clock} clock lost it in noise")
 
     @property
     def notes(self) -> list[str]:

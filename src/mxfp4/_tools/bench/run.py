@@ -4,9 +4,9 @@ import contextlib
 import functools
 import gc
 import platform
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,22 +14,13 @@ from torch import Tensor
 from mxfp4._backends import candidates, moe_candidates
 from mxfp4._backends.cpu import Cpu, build
 from mxfp4._core.errors import BuildError
+from mxfp4._core.progress import showing_progress
 from mxfp4._tools.bench import clocks, peak
-from mxfp4._tools.bench.contestants import Contestant
-from mxfp4._tools.bench.entries import Setting
+from mxfp4._tools.bench.entries import Contestant, Setting
 from mxfp4._tools.bench.moe_workload import MoeWorkload
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.bench.suites import Case, MoeShape, shape_label
 from mxfp4._tools.bench.workload import BaseWorkload, Workload
-
-
-class Observer(Protocol):
-    def starting(self, label: str) -> None: ...
-
-    def measured(self, label: str, times: dict[str, float]) -> None:
-        """A contestant's µs on each clock for one shape. There are none if it failed."""
-
-    def finished_shape(self, so_far: Results) -> None: ...
 
 
 class WrongResultError(RuntimeError):
@@ -105,20 +96,12 @@ def _backend_and_kernel(
     return first.name, kernel
 
 
-def _record(results: Results, name: str, shape: Case, times: dict[str, float]) -> None:
-    for clock, us in times.items():
-        if us > 0:
-            results.times[clock].setdefault(name, {})[shape] = us
-        else:  # the in-model clock takes a difference
-            results.failures.setdefault(name, {})[shape] = f"the {clock} clock lost it in noise"
-
-
 def run(
     shapes: Sequence[Case],
     contestants: list[Contestant],
     device: torch.device,
-    observer: Observer,
     setting: Setting,
+    after_each_shape: Callable[[Results], None],
 ) -> Results:
     """Times every contestant on one shape before the next, so that they meet the same GPU state.
 
@@ -134,31 +117,34 @@ def run(
         times={clock: {} for clock in _clocks(device, setting)},
         legend={contestant.name: contestant.meaning for contestant in contestants},
     )
-    unbuilt = {}
-    for contestant in contestants:
-        if contestant.build:
-            observer.starting(f"compiling {contestant.name}")
-            unbuilt[contestant.name] = contestant.build(shapes, device)
-
-    our_wrong_results = []
-    for shape, workload in _workloads(shapes, device, setting):
+    unbuilt, our_wrong_results = {}, []
+    done, total = 0, len(shapes) * len(contestants)
+    with showing_progress("Timing", log_lines=total) as show:
         for contestant in contestants:
-            name, label = contestant.name, f"{contestant.name} on {shape_label(shape)}"
-            observer.starting(label)
-            try:
-                if shape in unbuilt.get(name, {}):
-                    raise unbuilt[name][shape]
-                times = _measure(contestant, workload, shape[0])
-            except Exception as error:  # a peer can fail in any way
-                if contestant.is_ours:
-                    if not isinstance(error, WrongResultError):
-                        raise
-                    our_wrong_results.append(f"{label}: {error}")
-                results.failures.setdefault(name, {})[shape] = f"{type(error).__name__}: {error}"
-                times = {}
-            _record(results, name, shape, times)
-            observer.measured(label, times)
-        observer.finished_shape(results)
+            if contestant.build:
+                show(0, f"compiling {contestant.name}")
+                unbuilt[contestant.name] = contestant.build(shapes, device)
+
+        for shape, workload in _workloads(shapes, device, setting):
+            for contestant in contestants:
+                name, label = contestant.name, f"{contestant.name} on {shape_label(shape)}"
+                show(done / total, label)
+                try:
+                    if shape in unbuilt.get(name, {}):
+                        raise unbuilt[name][shape]
+                    times = _measure(contestant, workload, shape[0])
+                except Exception as error:  # a peer can fail in any way
+                    if contestant.is_ours:
+                        if not isinstance(error, WrongResultError):
+                            raise
+                        our_wrong_results.append(f"{label}: {error}")
+                    results.fail(name, shape, f"{type(error).__name__}: {error}")
+                    times = {}
+                results.record(name, shape, times)
+                done += 1
+                figures = ", ".join(f"{clock} {us:.2f} µs" for clock, us in times.items())
+                show(done / total, f"{label}: {figures or 'no time'}")
+            after_each_shape(results)
     if our_wrong_results:
         raise WrongResultError("\n".join(our_wrong_results) + "; please report this")
     # Last, because full power can lower a device's clock for a while.

@@ -8,8 +8,8 @@ from torch import Tensor
 import mxfp4
 from mxfp4._core import accuracy
 from mxfp4._core.format import Activations
-from mxfp4._tools.bench.contestants import Contestant
-from mxfp4._tools.bench.entries import Entry, Inputs, Setting
+from mxfp4._tools.bench import clocks
+from mxfp4._tools.bench.entries import Contestant, Entry, Setting
 from mxfp4._tools.bench.suites import Shape
 
 _TOLERANCE = 1e-2  # the leaderboard's
@@ -35,8 +35,6 @@ class BaseWorkload(ABC):
     A batch is their first M rows, so the weights' copies and the reference's results are shared.
     """
 
-    inputs: object  # what a contestant prepares from
-
     def __init__(self, x: Tensor, setting: Setting) -> None:
         self.x, self.setting = x, setting
         self._entries: dict[Contestant, Entry] = {}
@@ -48,11 +46,17 @@ class BaseWorkload(ABC):
     @abstractmethod
     def _is_right(self, contestant: Contestant, result: Tensor, expected: Tensor) -> bool: ...
 
+    def copies(self, weight_bytes: int) -> range:
+        """As many as keep a weight of this size out of the caches, where the clocks want that."""
+        if self.x.is_cuda:
+            return range(clocks.copies_needed(weight_bytes))
+        return range(clocks.dram_copies_needed(weight_bytes) if self.setting.dram else 1)
+
     def entry(self, contestant: Contestant) -> Entry:
         if self.setting.dram:  # too many copies to keep for all the contestants at once
-            return contestant.prepare(self.inputs)
+            return contestant.prepare(self)
         if contestant not in self._entries:
-            self._entries[contestant] = contestant.prepare(self.inputs)
+            self._entries[contestant] = contestant.prepare(self)
         return self._entries[contestant]
 
     def fault(self, contestant: Contestant, result: Tensor, m: int) -> str | None:
@@ -74,19 +78,16 @@ class BaseWorkload(ABC):
 
 
 class Workload(BaseWorkload):
-    inputs: Inputs
-
     def __init__(self, shapes: list[Shape], device: torch.device, setting: Setting) -> None:
         m, n, k = max(shapes)
         generator = torch.Generator(device).manual_seed(0)
         super().__init__(activations_for(m, k, generator, setting), setting)
         w = torch.randn(n, k, generator=generator, device=device)
-        self.inputs = Inputs(mxfp4.quantize(w), setting)
+        self.weight = mxfp4.quantize(w)
 
     def _reference(self, mode: Activations) -> Tensor:
-        weight = self.inputs.weight
         return mxfp4.linear(
-            self.x, weight, activations=mode, out_dtype=torch.float32, backend="reference"
+            self.x, self.weight, activations=mode, out_dtype=torch.float32, backend="reference"
         )
 
     def _is_right(self, contestant: Contestant, result: Tensor, expected: Tensor) -> bool:

@@ -11,15 +11,12 @@ from pathlib import Path
 
 import torch
 from rich.console import Console
-from rich.progress import Progress
 
 from mxfp4._backends import BACKENDS
 from mxfp4._core.format import ACTIVATIONS, BLOCK, BLOCK_BYTES
 from mxfp4._tools.bench import clocks, contestants, moe, report
 from mxfp4._tools.bench import run as benchmark
-from mxfp4._tools.bench.contestants import Contestant
-from mxfp4._tools.bench.entries import Setting
-from mxfp4._tools.bench.progress import Tracker
+from mxfp4._tools.bench.entries import BASELINE, Contestant, Setting
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.bench.suites import SUITES, Case, MoeShape, moe_suite
 from mxfp4._tools.cli.arguments import UsageError, add_shapes, check_writable, parse_shapes
@@ -115,7 +112,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _check_plot(path: Path, entrants: list[Contestant], setting: Setting) -> None:
-    if all(entrant.name != contestants.BASELINE for entrant in entrants):
+    if all(entrant.name != BASELINE for entrant in entrants):
         raise UsageError("--plot draws speed relative to torch-bf16; add that to --peers")
     if setting.gpu_clocks == ("host",):
         raise UsageError("--plot does not draw the host clock; add another to --clocks")
@@ -204,25 +201,6 @@ def _partial_file(path: Path) -> Path | None:
     return None if is_a_stream or not os.access(partial.parent, os.W_OK) else partial
 
 
-def _run_with_progress(
-    shapes: Sequence[Case],
-    entrants: list[Contestant],
-    device: torch.device,
-    setting: Setting,
-    partial_file: Path | None,
-) -> Results:
-    console = Console(stderr=True)
-    # Peers print while they load and compile, and standard output may be carrying JSON.
-    with (
-        contextlib.redirect_stdout(sys.stderr),
-        Progress(
-            console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
-        ) as bar,
-    ):
-        tracker = Tracker(bar, len(shapes) * len(entrants), partial_file)
-        return benchmark.run(shapes, entrants, device, tracker, setting)
-
-
 def run(options: argparse.Namespace) -> None:
     device = _device_for(options.backend)
     shapes = _shapes(options, device)
@@ -236,7 +214,14 @@ def run(options: argparse.Namespace) -> None:
         _check_dram(shapes, device)
 
     partial_file = _partial_file(options.json) if options.json else None
-    results = _run_with_progress(shapes, entrants, device, setting, partial_file)
+
+    def keep(so_far: Results) -> None:
+        if partial_file:
+            partial_file.write_text(json.dumps(so_far.to_json()) + "\n", encoding="utf-8")
+
+    # Peers print while they load and compile, and standard output may be carrying JSON.
+    with contextlib.redirect_stdout(sys.stderr):
+        results = benchmark.run(shapes, entrants, device, setting, keep)
     console = Console(stderr=json_to_stdout, highlight=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED_WIDTH

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4._tools.bench import clocks, humming_peer, moe_glue
+from mxfp4._tools.bench import clocks
 from mxfp4._tools.bench.entries import Entry
 from mxfp4._tools.bench.moe_workload import MoeWorkload
+
+from . import _moe_glue, humming_kernels
 
 _TRIAL_REPLAYS = 1
 
@@ -66,10 +68,10 @@ def _mix(
     x: Tensor,
 ) -> Tensor:
     ids, weights, experts = layer.ids[: len(x)], layer.weights[: len(x)], layer.down.shape[0]
-    tables = {tile: moe_glue.sort(ids, experts, tile) for tile in {c.tile for c in configs}}
+    tables = {tile: _moe_glue.sort(ids, experts, tile) for tile in {c.tile for c in configs}}
     row_of_pick = tables[None].mapping if None in tables else None
 
-    def multiply(index: int, operand: moe_glue.Operand, picks_per_row: int) -> Any:
+    def multiply(index: int, operand: _moe_glue.Operand, picks_per_row: int) -> Any:
         compute_config, tuning_config, tile = configs[index]
         mapping, tile_experts, bounds = tables[tile]
         padded = {
@@ -86,16 +88,16 @@ def _mix(
             **(padded if tile else {"expert_layout": bounds}),
         )
 
-    operand = moe_glue.spread(x, row_of_pick, is_fp8)
+    operand = _moe_glue.spread(x, row_of_pick, is_fp8)
     sums = multiply(0, operand, ids.numel() // len(operand.values))
-    outputs = multiply(1, moe_glue.gate(sums, layer.glu, is_fp8), 1)
-    return moe_glue.sum_picks(outputs, weights, row_of_pick)
+    outputs = multiply(1, _moe_glue.gate(sums, layer.glu, is_fp8), 1)
+    return _moe_glue.sum_picks(outputs, weights, row_of_pick)
 
 
 def prepare(x_type: str, layer: MoeWorkload) -> Entry:
     operands = list(zip((layer.gate_up, layer.down), layer.biases, strict=True))
-    copies = [[humming_peer.new_layer(x_type, *pair) for pair in operands] for _ in layer.packed]
-    mix, top_k = functools.partial(_mix, layer, x_type == humming_peer.FP8), layer.ids.shape[1]
+    copies = [[humming_kernels.new_layer(x_type, *pair) for pair in operands] for _ in layer.packed]
+    mix, top_k = functools.partial(_mix, layer, x_type == humming_kernels.FP8), layer.ids.shape[1]
     options = {
         tokens: [[_configs(p, tokens * top_k, choice) for p in copies[0]] for choice in _CHOICES]
         for tokens in layer.batches

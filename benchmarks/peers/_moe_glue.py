@@ -14,7 +14,8 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 import mxfp4
-from mxfp4._tools.bench.fp8_quantizer import with_token_scale
+
+from ._fp8_quantizer import with_token_scale
 
 # Up to this many picks, every program counts them all, which saves a launch.
 _MOST_RECOUNTED_PICKS = 1024

@@ -2,9 +2,11 @@
 
 import functools
 import importlib
+import importlib.util
 import json
 import os
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,11 +15,14 @@ from torch import Tensor
 import mxfp4
 from mxfp4._core.format import BLOCK
 from mxfp4._tools.bench.clocks import Product
-from mxfp4._tools.bench.entries import Entry, Inputs
+from mxfp4._tools.bench.entries import ACTIVATIONS_ARE, Contestant, Entry
+from mxfp4._tools.bench.moe_workload import MoeWorkload
 from mxfp4._tools.bench.suites import Shape
+from mxfp4._tools.bench.workload import Workload
 
 BF16, FP8 = "bfloat16", "float8e4m3"
 
+_MODES = {BF16: ("humming W4A16", "unquantized"), FP8: ("humming W4A8", "fp8")}
 _SERIAL_BUILDS = "HUMMING_DISABLE_PARALLEL_BUILD"
 _UNIT_SCALE = 127
 
@@ -72,8 +77,8 @@ def _tuning(layer: Any, m: int) -> str:
     return json.dumps(get_heuristics_config(layer.humming_config, m) | {"use_pdl": True})
 
 
-def prepare(x_type: str, inputs: Inputs) -> Entry:
-    layers = [new_layer(x_type, inputs.weight) for _ in inputs.copies(inputs.weight.nbytes)]
+def prepare(x_type: str, workload: Workload) -> Entry:
+    layers = [new_layer(x_type, workload.weight) for _ in workload.copies(workload.weight.nbytes)]
     tuning = functools.cache(functools.partial(_tuning, layers[0]))
 
     def product(layer: Any) -> Product:
@@ -126,3 +131,39 @@ def build(x_type: str, shapes: list[Shape], device: torch.device) -> dict[Shape,
             if failure := job.exception():
                 failures[shape] = failure
     return failures
+
+
+def _prepare_experts(x_type: str, layer: MoeWorkload) -> Entry:
+    from . import _humming_moe  # its glue needs Triton
+
+    return _humming_moe.prepare(x_type, layer)
+
+
+def _x_types(device: torch.device) -> list[str]:
+    return list(_MODES) if device.type == "cuda" and importlib.util.find_spec("humming") else []
+
+
+def _dense(x_type: str) -> Contestant:
+    name, mode = _MODES[x_type]
+    return Contestant(
+        name,
+        functools.partial(prepare, x_type),
+        "unquantized",
+        f"humming-kernels: 4-bit weights, and activations {ACTIVATIONS_ARE[mode]}",
+        rounds_to_fp8=x_type == FP8,
+        build=functools.partial(build, x_type),
+    )
+
+
+def _experts(x_type: str) -> Contestant:
+    peer, prepare = _dense(x_type), functools.partial(_prepare_experts, x_type)
+    meaning = f"{peer.meaning}, with fused glue and its fastest settings"
+    return replace(peer, prepare=prepare, meaning=meaning, build=None)
+
+
+def dense(device: torch.device) -> list[Contestant]:
+    return [_dense(x_type) for x_type in _x_types(device)]
+
+
+def experts(device: torch.device) -> list[Contestant]:
+    return [_experts(x_type) for x_type in _x_types(device)]
