@@ -3,7 +3,7 @@
 // Sums are as narrow as the portable kernel's vectors. What would fault on a CPU traps.
 #pragma once
 
-#include "emulated_bf16.h"
+#include "isa/emulated_bf16.h"
 
 #define HAS_AMX_PRODUCT
 

@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "portable.h"
+#include "isa/portable.h"
 
 #define HAS_BF16_PRODUCT
 

@@ -29,7 +29,7 @@ def kernel(request, monkeypatch):
         monkeypatch.setenv(build.KERNEL_VARIABLE, request.param)
         return request.param
     headers = Path(__file__).parent.glob("emulated_*.h")
-    sources = build.sources() | {header.name: header.read_text("utf-8") for header in headers}
+    sources = build.sources() | {f"isa/{path.name}": path.read_text("utf-8") for path in headers}
     emulation = EMULATIONS[request.param]
     monkeypatch.setattr(build, "sources", lambda: sources)
     monkeypatch.setattr(build, "chosen_kernel", lambda: emulation)

@@ -19,6 +19,7 @@ from mxfp4._core.format import RULE_CARRIES
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
 from mxfp4._runtime import cxx
+from mxfp4._runtime.sources import write_sources
 from tests.experts import GPT_OSS, Mixture, assert_close
 from tests.support import ALL_MODES, FLOATS, RULES, answer, assert_right, assert_same_bytes, spread
 
@@ -131,8 +132,7 @@ def cases():
 
 
 def build_and_check(cases, folder, command, emulator=()):
-    for name, text in build.sources().items():
-        (folder / name).write_text(text, encoding="utf-8")
+    write_sources(build.sources(), folder)
     source, program = Path(__file__).with_name("driver.cpp"), folder / "driver"
     subprocess.run([*command, f"-I{folder}", source, "-o", program], check=True)
     requests = b"".join(case.serialized() for case in cases)

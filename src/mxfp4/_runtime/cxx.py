@@ -12,6 +12,7 @@ from pathlib import Path
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime import cache
 from mxfp4._runtime.processes import run_tool
+from mxfp4._runtime.sources import write_sources
 
 _COMPILERS = ("c++", "g++", "clang++")
 _INSTALL = (
@@ -47,10 +48,9 @@ def compile_cached(files: Mapping[str, str], main: str, options: Sequence[str]) 
 
     def build() -> bytes:
         with tempfile.TemporaryDirectory(prefix="mxfp4-") as folder:
-            for name, text in files.items():
-                Path(folder, name).write_text(text, encoding="utf-8")
+            write_sources(files, folder)
             library = Path(folder, "library.so")
-            _run([*command, "-shared", str(Path(folder, main)), "-o", str(library)])
+            _run([*command, f"-I{folder}", "-shared", str(Path(folder, main)), "-o", str(library)])
             return library.read_bytes()
 
     try:

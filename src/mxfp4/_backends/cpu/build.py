@@ -36,7 +36,7 @@ def sources() -> dict[str, str]:
 
 
 def options(kernel: str, machine: str = platform.machine()) -> tuple[str, ...]:
-    instructions = f'-DINSTRUCTIONS="{kernel}.h"'
+    instructions = f'-DINSTRUCTIONS="isa/{kernel}.h"'
     return (*_BASELINES.get(machine, ()), *KERNELS[kernel], *_ARITHMETIC, instructions)
 
 

@@ -1,5 +1,5 @@
 // Reads a buffer and does nothing else, on the threads that a product would use.
-#include "tasks.h"
+#include "schedule/tasks.h"
 
 struct Operands {
   ThreadPool pool;

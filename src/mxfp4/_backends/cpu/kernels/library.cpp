@@ -1,7 +1,7 @@
 // The entry points. Each takes a struct of operands.h, at any alignment.
-#include "moe.h"
-#include "multiply.h"
-#include "quantize.h"
+#include "experts/moe.h"
+#include "format/quantize.h"
+#include "products/multiply.h"
 
 #pragma GCC visibility push(default)
 extern "C" {

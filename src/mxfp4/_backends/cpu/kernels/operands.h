@@ -1,8 +1,8 @@
 // What launch.py passes. Every field is eight bytes, so that no struct has padding.
 #pragma once
 
-#include "threads.h"
-#include "vectors.h"
+#include "isa/vectors.h"
+#include "schedule/threads.h"
 
 enum class Type : i64 { kBf16, kFp16, kFp32, kMxfp4 };
 

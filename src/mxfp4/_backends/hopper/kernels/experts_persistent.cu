@@ -10,12 +10,12 @@
 // kWidthStep tokens, and a tile takes the narrowest that holds it.
 //
 // The output's rows are in sorted order. Without a gate, it lies as columns.cuh says.
-#include "columns.cuh"
-#include "consumer.cuh"
-#include "gate.cuh"
-#include "gather.cuh"
-#include "max_scales.cuh"
-#include "parked_sums.cuh"
+#include "epilogue/columns.cuh"
+#include "epilogue/gate.cuh"
+#include "experts/gather.cuh"
+#include "persistent/consumer.cuh"
+#include "persistent/parked_sums.cuh"
+#include "weights/max_scales.cuh"
 
 constexpr int kTokens = TOKENS, kWidthStep = WIDTH_STEP;
 constexpr int kFragments = kTokens / kFragmentTokens;

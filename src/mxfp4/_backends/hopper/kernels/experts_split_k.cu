@@ -3,9 +3,9 @@
 // The grid is (picks of a token * cluster size, feature tiles, tokens), and a cluster multiplies
 // one token by one pick's expert. In a layer's second product, the sum over a token's picks is just
 // a longer K: one cluster takes them all, and weights each split's sums before they meet.
-#include "gate.cuh"
-#include "routing.cuh"
-#include "split_k.cuh"
+#include "epilogue/gate.cuh"
+#include "experts/routing.cuh"
+#include "split_k/split_k.cuh"
 
 constexpr bool kGated = GATED, kSumsPicks = SUMS_PICKS;
 static_assert(kFused && kLiveTokens == 1 && (kSumsPicks || kSummedProducts == 1));

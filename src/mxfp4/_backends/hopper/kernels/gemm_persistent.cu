@@ -8,10 +8,10 @@
 // The copies run ahead into the next output tile while the consumers store this one. The first
 // warpgroup gives most of its registers to the other two. Operands that the FP8 rescale cannot hold
 // leave non-finite sums, which repair.cuh mends before the epilogue.
-#include "consumer.cuh"
-#include "epilogue.cuh"
-#include "exchange.cuh"
-#include "repair.cuh"
+#include "epilogue/epilogue.cuh"
+#include "persistent/consumer.cuh"
+#include "persistent/exchange.cuh"
+#include "persistent/repair.cuh"
 
 constexpr int kTokens = TOKENS;
 constexpr int kFragments = kTokens / kFragmentTokens;

@@ -1,6 +1,6 @@
 // The dense product for few tokens. split_k.cuh draws how the work is shared out.
-#include "epilogue.cuh"
-#include "split_k.cuh"
+#include "epilogue/epilogue.cuh"
+#include "split_k/split_k.cuh"
 
 extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
     gemm_split_k(const __grid_constant__ Operands operands) {

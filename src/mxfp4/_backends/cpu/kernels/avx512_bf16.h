@@ -1,5 +1,0 @@
-// The instructions of the kernel for other CPUs than AMD's with AVX-512 bf16.
-#pragma once
-
-#include "avx512_vnni.h"
-#include "bf16_pairs.h"

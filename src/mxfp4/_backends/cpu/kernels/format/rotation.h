@@ -1,0 +1,65 @@
+// The 32-wide Hadamard rotation, bit for bit as _core/rotation.py specifies it.
+#pragma once
+
+#include "format/floats.h"
+
+constexpr float kHadamardNormalizer = 0x1.6a09e6p-3f;
+
+template <int kDistance>
+constexpr int partner_lane(int lane) {
+  return lane ^ kDistance;
+}
+
+// Replaces (a, b) with (a + b, a - b).
+INLINE void butterfly(Floats& a, Floats& b) {
+  const Floats sum = a + b;
+  b = a - b;
+  a = sum;
+}
+
+// The butterflies between values kDistance apart, then twice as far, and so on. They run over a
+// block's even elements or its odd ones, so a distance here is half the specification's stride.
+template <int kDistance>
+INLINE void butterflies_from(Floats (&parts)[FloatBlock::kParts]) {
+  if constexpr (kDistance < kLanes) {
+    // a - b has the bits of a + -b, so one addition serves both lanes of a pair.
+    Words signs = {};
+    UNROLL for (int lane = 0; lane < kLanes; ++lane) signs[lane] = lane & kDistance ? kSignBit : 0;
+    UNROLL for (Floats& part : parts) {
+      part = Floats(shuffle<partner_lane<kDistance>>(Words(part))) + Floats(Words(part) ^ signs);
+    }
+  } else {
+    constexpr int kPartsApart = kDistance / kLanes;
+    UNROLL for (int part = 0; part < FloatBlock::kParts; ++part) {
+      if (part & kPartsApart) butterfly(parts[part - kPartsApart], parts[part]);
+    }
+  }
+  if constexpr (2 * kDistance < kBlockBytes) butterflies_from<2 * kDistance>(parts);
+}
+
+template <Type kType>
+INLINE FloatBlock rotate(FloatBlock block) {
+  UNROLL for (int part = 0; part < FloatBlock::kParts; ++part) {
+    butterfly(block.halves[0][part], block.halves[1][part]);
+  }
+  UNROLL for (auto& half : block.halves) {
+    butterflies_from<1>(half);
+    UNROLL for (Floats& part : half) {
+      part *= kHadamardNormalizer;
+      if constexpr (kType == Type::kBf16) part = to_float32<kType>(from_float32<kType>(part));
+    }
+  }
+  return block;
+}
+
+// Writes `count` blocks of a row of x, rotated, as FloatBlocks at any alignment.
+inline void read_rotated(const Activations& x, i64 row, i64 first_block, int count, void* blocks) {
+  const u8* data = x.data + row * x.row_bytes;
+  with_float_type(x.type, [=](auto type) {
+    for (int i = 0; i < count; ++i) {
+      const u8* values = data + (first_block + i) * kBlockValues * float_bytes(type);
+      store(static_cast<u8*>(blocks) + i * sizeof(FloatBlock),
+            rotate<type()>(FloatBlock::of<type()>(values)));
+    }
+  });
+}

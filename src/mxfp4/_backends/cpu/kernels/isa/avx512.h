@@ -1,0 +1,40 @@
+// The instructions that the AVX-512 kernels share. portable.h says what each name must do.
+#pragma once
+
+#include <immintrin.h>
+
+#include "format/format.h"
+
+constexpr int kLanes = 16;
+// 12 block sums and 12 float sums, of 32 registers.
+constexpr int kTileRows = 6;
+
+using Words = Vector<u32, kLanes>;
+using Floats = Vector<float, kLanes>;
+
+INLINE Floats elements(Words codes, int nibble) {
+  return _mm512_permutexvar_ps(__m512i(codes >> nibble * kCodeBits), load<__m512>(kElements));
+}
+
+INLINE Vector<u8, kBlockBytes> low_bytes(const Words (&words)[1]) {
+  return Vector<u8, kBlockBytes>(_mm512_cvtepi32_epi8(__m512i(words[0])));
+}
+
+class BlockSum {
+ public:
+  INLINE void start(Words seed, Words weights, Words activations) {
+    sum_ = seed;
+    add(weights, activations);
+  }
+
+  INLINE void add(Words weights, Words activations) {
+    // With the intrinsic, GCC copies the sum to another register and back. Without `volatile`, it
+    // reorders the sums until their operands spill.
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum_) : "v"(weights), "v"(activations));
+  }
+
+  INLINE Words finish(Words) const { return sum_; }
+
+ private:
+  Words sum_;
+};

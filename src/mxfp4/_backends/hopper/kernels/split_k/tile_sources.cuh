@@ -1,0 +1,189 @@
+// The two ways that activation tiles reach gemm_split_k's shared memory. A source serves the warps
+// of one split of K. They name a k-block both by its index in the split and by its round and stage
+// (index = round * kStages + stage), and each source uses what suits it.
+#pragma once
+
+#include "activations/activations.cuh"
+#include "activations/scratch.cuh"
+#include "sm90/ptx.cuh"
+
+// The split's warps make all its tiles themselves, from the input, and keep them in shared memory:
+//
+//     | subtiles of k-block 0 | of k-block 1 | ... | token scales of k-block 0 | of k-block 1 | ...
+//
+// Only a tile's first kLiveTokens are written. The others give sums that mean nothing.
+template <typename SplitType, int kTokens, int kLiveTokens, int kSplitThreads>
+class FusedTiles {
+ public:
+  static constexpr int kBytes =
+      round_up(SplitType::kLongest * tile_bytes(kTokens), kSwizzleAtomBytes);
+
+  FusedTiles(const Operands& operands, u32 first_token, SplitType split, Shared stages)
+      : rule_carry_(operands.x.rule_carry), stages_(stages) {
+    const u32 end_block = min(kBlocks, split.end() * kBlocksPerKBlock);
+#pragma unroll
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      const Task t = task(iteration);
+      readers_[iteration] = {operands.x, kBlocks, first_token + t.token,
+                             (split.first + t.k_block) * kVectorsPerKBlock + t.vector, end_block};
+    }
+  }
+
+  void prefetch() const {
+#pragma unroll
+    for (int iteration = 0; iteration < kIterations; ++iteration) readers_[iteration].prefetch();
+  }
+
+  void load() {
+#pragma unroll
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      readers_[iteration].read(vectors_[iteration]);
+    }
+  }
+
+  void write() {
+#pragma unroll
+    for (int iteration = 0; iteration < kIterations; ++iteration) {
+      const Task t = task(iteration);
+      const bool is_partial = (iteration + 1) * kSplitThreads > kTasks;
+      const bool is_idle = is_partial && t.k_block >= kSplitKBlocks;
+      if (is_partial && (kTasks % kWarpSize ? __all_sync(kAllLanes, is_idle) : is_idle)) break;
+      u32 slots[kVectorSlots * kLaneVectors];
+      const float token_scale = to_slots(vectors_[iteration], rule_carry_, slots);
+      if (is_idle) break;
+      const Shared tile = subtiles(t.k_block);
+#pragma unroll
+      for (int slot = 0; slot < kVectorSlots * kLaneVectors; ++slot) {
+        shared_at<u32>(tile + (vector_offset(kTokens, t.token, t.vector) ^ slot * kSlotBytes)) =
+            slots[slot];
+      }
+      if (kFp8Cores && t.vector == 0) {
+        shared_at<float>(token_scales(t.k_block, 0) + token_scale_offset(kTokens, t.token)) =
+            token_scale;
+      }
+    }
+  }
+
+  Shared acquire(int index, int, int) const { return subtiles(index); }
+  Shared token_scales(int index, int) const {
+    return subtiles(kSplitKBlocks) + index * kTokens * sizeof(float);
+  }
+  void release(int, int) const {}
+
+ private:
+  static constexpr int kSplitKBlocks = SplitType::kLongest;
+  // A lane takes two vectors where one each would not cover the split: that saves warp shuffles.
+  static constexpr int kVectors = kSplitKBlocks * kLiveTokens * kVectorsPerKBlock;
+  static constexpr int kLaneVectors = kVectors > kSplitThreads ? 2 : 1;
+  static constexpr int kLanesPerKBlock = kVectorsPerKBlock / kLaneVectors;
+  static constexpr int kTasks = kVectors / kLaneVectors;
+  static constexpr int kIterations = ceil_div(kTasks, kSplitThreads);
+
+  struct Task {
+    u32 k_block, token, vector;
+  };
+
+  static Task task(int iteration) {
+    const u32 thread = threadIdx.x % kSplitThreads;
+    constexpr int kTasksPerKBlock = kLanesPerKBlock * kLiveTokens;
+    // Where an iteration covers whole k-blocks, spelling that out lets the compiler share address
+    // arithmetic between iterations.
+    const u32 whole_k_blocks =
+        kSplitThreads % kTasksPerKBlock ? 0 : iteration * kSplitThreads / kTasksPerKBlock;
+    const u32 index = thread + (kSplitThreads % kTasksPerKBlock ? iteration * kSplitThreads : 0);
+    return {whole_k_blocks + index / kTasksPerKBlock, index / kLanesPerKBlock % kLiveTokens,
+            thread % kLanesPerKBlock * kLaneVectors};
+  }
+
+  Shared subtiles(int index) const { return stages_ + index * kSubtiles * subtile_bytes(kTokens); }
+
+  Pair rule_carry_;
+  Shared stages_;
+  VectorReader<kTileInput> readers_[kIterations];
+  Vector vectors_[kIterations][kLaneVectors];
+};
+
+// A staging kernel has written the tiles, and the split's first warp (the leader) copies them in
+// through a ring. The split's k-block number round * kStages + stage passes through that stage.
+// kLoadsScales says whether the main loop reads each stage's token scales.
+template <typename SplitType, int kTokens, int kStages, int kSplitThreads, bool kLoadsScales>
+class StagedTiles {
+ public:
+  static constexpr int kBytes = kStages * padded_tile_bytes(kTokens);
+  static constexpr int kBarriersBytes = 2 * kStages * kBarrierBytes;
+
+  StagedTiles(const Operands& operands, u32 token_tile, SplitType split, Shared stages,
+              Shared barriers, bool is_leader)
+      : source_(staged_tile(operands, kTokens, token_tile, split.first)),
+        split_(split),
+        stages_(stages),
+        barriers_(barriers),
+        is_leader_(is_leader) {
+    pin(source_);
+  }
+
+  // By the thread that starts the copies, or racecheck reports a hazard between the two.
+  void init_barriers() const {
+    if (is_leader_ && elect_one()) {
+#pragma unroll
+      for (int stage = 0; stage < kStages; ++stage) {
+        init_barrier(full(stage), 1);
+        init_barrier(empty(stage), kSplitThreads);
+      }
+      fence_barrier_init();
+    }
+    __syncwarp();
+  }
+
+  // Fills a range of stages for the first time.
+  void start(int first_stage, int end_stage) const {
+    if (is_leader_ && elect_one()) {
+#pragma unroll
+      for (int stage = first_stage; stage < end_stage; ++stage) {
+        if (split_.has(stage)) fetch(0, stage);
+      }
+    }
+    __syncwarp();
+  }
+
+  Shared acquire(int, int round, int stage) const {
+    await_phase(full(stage), round & 1);
+    return address(stage);
+  }
+
+  Shared token_scales(int, int stage) const { return address(stage) + subtile_bytes(kTokens); }
+
+  void release(int round, int stage) const {
+    // Every lane arrives for itself, since every lane has read token scales from the stage.
+    if (is_refilled(round, stage)) arrive(empty(stage));
+    // The leader refills the stage before this one, which the other warps have most likely left.
+    if (stage == 0) round -= 1;
+    stage = (stage + kStages - 1) % kStages;
+    if (round >= 0 && is_refilled(round, stage) && is_leader_) {
+      await_phase(empty(stage), round & 1);
+      // A warp's arrival can overtake its loads, and without this so could the copy.
+      if (kLoadsScales) fence_async_proxy();
+      if (elect_one()) fetch(round + 1, stage);
+      __syncwarp();
+    }
+  }
+
+ private:
+  static constexpr int kTileBytes = tile_bytes(kTokens);
+
+  Shared address(int stage) const { return stages_ + stage * padded_tile_bytes(kTokens); }
+  Shared full(int stage) const { return barriers_ + stage * kBarrierBytes; }
+  Shared empty(int stage) const { return full(kStages + stage); }
+  bool is_refilled(int round, int stage) const { return split_.has((round + 1) * kStages + stage); }
+
+  void fetch(int round, int stage) const {
+    const u8* from = source_ + i64(round * kStages + stage) * kTileBytes;
+    arrive_expecting(full(stage), kTileBytes);
+    copy_bulk(address(stage), from, kTileBytes, full(stage));
+  }
+
+  const u8* source_;
+  SplitType split_;
+  Shared stages_, barriers_;
+  bool is_leader_;
+};

@@ -1,0 +1,126 @@
+// The exact product, a warp at a time, on the bf16 tensor cores. bf16 holds every MXFP4 value as it
+// is, so this takes any scales and needs no rescale into FP8. It uses no shared memory and no
+// barrier.
+//
+// Of each k-block (four MX blocks), a lane takes one whole block: from its two weight rows, and
+// from token lane / 4. mma.sync expects another order along K, but both operands are permuted
+// alike.
+#pragma once
+
+#include "activations/activations.cuh"
+#include "format/rounding.cuh"
+#include "weights/weights.cuh"
+
+// One block of activations as a sum of bf16 terms, each 2^8 times less significant than the last.
+struct ActivationBlock {
+  static constexpr Type kInput = Type::INPUT;
+  static constexpr bool kQuantize = kFormat != Format::kUnquantized;
+  static constexpr int kTerms = kQuantize || kInput == Type::kBf16 ? 1
+                                : kInput == Type::kFp16            ? 2
+                                                                   : 3;
+  static constexpr float kTermRatio = 1 << (kBf16MantissaBits + 1);
+
+  Vector terms[kTerms][kBlockVectors];
+
+  ActivationBlock(const Activations& x, u32 token, u32 block) {
+    const VectorReader<kInput> reader(x, kBlocks, token, block * kBlockVectors);
+    if constexpr (kTerms == 1) {
+      reader.read(terms[0]);
+      round_in_place(terms[0], x.rule_carry);
+    } else {
+#pragma unroll
+      for (int vector = 0; vector < kBlockVectors; ++vector) {
+        float values[kVectorValues];
+        reader.read_floats(vector, values);
+        split_into_terms(vector, values);
+      }
+    }
+  }
+
+ private:
+  // What truncation to bf16 drops, scaled up so that it cannot underflow. Infinity leaves nothing.
+  static float remainder(float value) {
+    constexpr u32 kBf16Bits = 0xFFFF0000;
+    const float kept = __uint_as_float(__float_as_uint(value) & kBf16Bits);
+    return value == kept ? 0 : (value - kept) * kTermRatio;
+  }
+
+  void split_into_terms(int vector, float (&values)[kVectorValues]) {
+#pragma unroll
+    for (int term = 0; term < kTerms; ++term) {
+#pragma unroll
+      for (int i = 0; i < kVectorValues / 2; ++i) {
+        terms[term][vector].pairs[i] = truncate_to_bf16(values[2 * i], values[2 * i + 1]);
+      }
+#pragma unroll
+      for (float& value : values) value = remainder(value);
+    }
+  }
+};
+
+// One MX block from each of a lane's two weight rows.
+struct WeightBlocks {
+  u32 codes[2][kBlockVectors];
+  Pair scales[2];
+
+  void load(const WarpTile& warp_tile, u32 k_block) {
+    const uint4* from = reinterpret_cast<const uint4*>(warp_tile.codes(k_block)) +
+                        index_in_quad() * kWarpTileFeatures + 2 * quad_index();
+    const Pair bytes = warp_tile.scales_of(*warp_tile.scale_share(k_block), k_block);
+#pragma unroll
+    for (int feature = 0; feature < 2; ++feature) {
+      const uint4 own = WarpTile::has_block(WarpTile::own_block(k_block)) ? from[feature] : uint4{};
+      u32* words = codes[feature];
+      words[0] = own.x, words[1] = own.y, words[2] = own.z, words[3] = own.w;
+      scales[feature] = scale_as_bf16(u8(bytes >> 16 * feature));
+    }
+  }
+
+  // Dequantising here, and not in load(), keeps few registers live when there is one fragment. When
+  // there are several, the compiler does it once for all of them.
+  float4 times(const Vector (&x)[kBlockVectors]) const {
+    float4 sum = {};
+#pragma unroll
+    for (int i = 0; i < kBlockVectors; ++i) {
+      const Vector even = dequantize_to_bf16(codes[0][i], scales[0]);
+      const Vector odd = dequantize_to_bf16(codes[1][i], scales[1]);
+#pragma unroll
+      for (int j = 0; j < kVectorValues / 2; j += 2) {
+        mma_bf16(sum, {even.pairs[j], odd.pairs[j], even.pairs[j + 1], odd.pairs[j + 1]},
+                 x[i].pairs[j], x[i].pairs[j + 1]);
+      }
+    }
+    return sum;
+  }
+};
+
+// Adds the product over a range of k-blocks to the accumulator fragments of kRows warp tiles. The
+// tensor cores truncate their sums, so each k-block starts from zero and is added with proper
+// rounding.
+template <int kUnroll = 1, typename SomeOperands, int kRows, int kFragments>
+inline void add_exact_product(const SomeOperands& operands, u32 first_warp_tile, u32 first_token,
+                              u32 first_k_block, u32 end_k_block,
+                              float4 (&sums)[kRows][kFragments]) {
+  using Block = ActivationBlock;
+#pragma unroll kUnroll
+  for (u32 k_block = first_k_block; k_block < end_k_block; ++k_block) {
+    WeightBlocks weights[kRows];
+#pragma unroll
+    for (int s = 0; s < kRows; ++s) {
+      weights[s].load({operands.weights, first_warp_tile + s}, k_block);
+    }
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      const u32 token = first_token + fragment * kFragmentTokens + quad_index();
+      const Block x(operands.x, operands.row_of(token), WarpTile::own_block(k_block));
+      float significance = 1;
+#pragma unroll
+      for (int term = 0; term < Block::kTerms; ++term, significance /= Block::kTermRatio) {
+#pragma unroll
+        for (int s = 0; s < kRows; ++s) {
+          add_scaled(sums[s][fragment], weights[s].times(x.terms[term]), significance);
+        }
+      }
+    }
+  }
+}

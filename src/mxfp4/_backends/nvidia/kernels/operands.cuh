@@ -1,0 +1,55 @@
+// The one argument that the GEMM kernels take, and the element types that they are compiled for.
+#pragma once
+
+#include "format/format.cuh"
+
+enum class Type { kNone, kBf16, kFp16, kFp32, kMxfp4 };
+// What activations are rounded to before they are multiplied.
+enum class Format { kMxfp4, kFp8, kUnquantized };
+
+// Rows start on 16-byte boundaries.
+struct Activations {
+  const u8* values;
+  const u8* scales;  // dense [tokens, blocks]; for Type::kMxfp4 alone
+  u32 row_bytes;
+  u32 tokens;
+  Pair rule_carry;
+};
+
+// In the shuffled layouts: see shuffled.cuh.
+struct Weights {
+  const u8* codes;
+  const u8* scales;
+};
+
+struct Output {
+  u8* values;
+  const u8* bias;
+};
+
+// For a GEMM that follows a staging kernel: see scratch.cuh.
+struct Staging {
+  u8* scratch;
+  u32 tile_tokens;
+  u32 max_scale_ctas;      // none unless the GEMM is persistent and rescales its weights
+  u32 prefetches_weights;  // whether the staging kernel brings all of them into L2
+};
+
+// For gemm_persistent's scheduler, which cannot afford to divide: see scheduler.cuh.
+struct Schedule {
+  u32 token_tiles;
+  u32 whole_tiles;            // the output tiles before the first that is split along K
+  u32 last_group_reciprocal;  // 2^31 / the token tiles in the last raster group, rounded up
+};
+
+// operands.py packs this field by field.
+struct Operands {
+  Activations x;
+  Weights weights;
+  Output out;
+  Staging staging;
+  Schedule schedule;
+
+  // The row of x that holds a token.
+  u32 row_of(u32 token) const { return token; }
+};

@@ -1,0 +1,93 @@
+// What experts_persistent follows. The first CTAs sort the picks, if that is still to do. The
+// others quantise or rearrange rows of x into staged rows (see gather.cuh), with kRowWarps warps to
+// a row.
+#include "activations/activations.cuh"
+#include "activations/row_quantizer.cuh"
+#include "experts/gather.cuh"
+#include "experts/sort.cuh"
+
+constexpr int kThreads = THREADS;
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kRowWarps = ROW_WARPS, kRowThreads = kRowWarps * kWarpSize;
+constexpr int kIterations = ceil_div(kNumKBlocks * kRowLanes, kRowThreads);
+static_assert(kWarps % kRowWarps == 0);
+
+using Sort = PickSort<EXPERTS, kThreads>;
+
+// expert_operands.py packs this field by field.
+struct StagingOperands {
+  Activations x;
+  StagedRows staged;
+  Routing routing;
+  SortedPicks sorted;
+  u32 sort_ctas;
+};
+
+__shared__ union {
+  Sort::Memory sort;
+  struct {
+    alignas(kSwizzleAtomBytes) u8 buffers[kThreads / kRowLanes * kRowBytes];  // for store_rows()
+    u32 of_warp[kWarps];
+  };
+} memory;
+
+// The whole CTA must call.
+inline u32 max_across_row(u32 value) {
+  value = __reduce_max_sync(kAllLanes, value);
+  if (kRowWarps == 1) return value;
+  const u32 warp = threadIdx.x / kWarpSize;
+  if (lane_index() == 0) memory.of_warp[warp] = value;
+  __syncthreads();
+  const u32 other = warp / kRowWarps * kRowWarps + lane_index() % kRowWarps;
+  return __reduce_max_sync(kAllLanes, memory.of_warp[other]);
+}
+
+inline u32 first_vector(int iteration) {
+  return (iteration * kRowThreads + threadIdx.x % kRowThreads) * kStagedLaneVectors;
+}
+
+// `encode(iteration, slots)` fills in the words that a lane stores.
+template <typename Encode>
+inline void store_row(const StagingOperands& call, u32 row, Encode encode) {
+  u8* staged = call.staged.values + u64(row) * kStagedRowBytes;
+#pragma unroll
+  for (int iteration = 0; iteration < kIterations; ++iteration) {
+    const u32 k_block = first_vector(iteration) / kVectorsPerKBlock;
+    const bool is_inside = row < call.x.tokens && k_block < kNumKBlocks;
+    if (!__any_sync(kAllLanes, is_inside)) break;
+    u32 slots[kStagedLaneSlots];
+    encode(iteration, slots);
+    store_rows(staged + k_block * kRowBytes, 1, 0, slots, shared_address(memory.buffers),
+               is_inside);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads)
+    stage_picks(const __grid_constant__ StagingOperands call) {
+  if (blockIdx.x < call.sort_ctas) {
+    const Sort sort(call.routing, call.sorted, memory.sort);
+    await_predecessor();
+    release_successor();
+    return sort.run();
+  }
+  const u32 row = (blockIdx.x - call.sort_ctas) * (kWarps / kRowWarps) + threadIdx.x / kRowThreads;
+  VectorReader<kTileInput> readers[kIterations];
+#pragma unroll
+  for (int i = 0; i < kIterations; ++i) readers[i] = {call.x, kBlocks, row, first_vector(i)};
+  await_predecessor();
+  release_successor();
+
+  Vector vectors[kIterations][kStagedLaneVectors];
+#pragma unroll
+  for (int i = 0; i < kIterations; ++i) readers[i].read(vectors[i]);
+  const Pair rule_carry = call.x.rule_carry;
+  if constexpr (kFp8Cores) {
+    const RowQuantizer<kIterations> quantizer(vectors, rule_carry, max_across_row);
+    store_row(call, row, [&](int i, auto& slots) { quantizer.encode(i, vectors[i], slots); });
+    if (row < call.x.tokens && threadIdx.x % kRowThreads == 0) {
+      call.staged.token_scales[row] = quantizer.token_scale();
+    }
+  } else {
+    store_row(call, row, [&](int i, auto& slots) { to_slots(vectors[i], rule_carry, slots); });
+  }
+}

@@ -1,0 +1,99 @@
+// Sums each token's picks in float32 with their routing weights, in the picks' order. It reads some
+// columns of experts_persistent's output, 16 bytes to a lane.
+#include "epilogue/columns.cuh"
+#include "experts/routing.cuh"
+
+constexpr int kLaneValues = sizeof(uint4) / value_bytes(Type::INPUT);
+constexpr int kTokenLanes = FEATURES / kLaneValues;
+constexpr int kInFlight = 4;
+static_assert(kWarpSize % kTokenLanes == 0 && kTokenLanes % kInFlight == 0);
+
+// expert_operands.py packs this field by field.
+struct SumOperands {
+  Routing routing;  // with no weights, each is 1
+  const u32* row_of_pick;
+  const uint4* columns;
+  u8* out;
+  u32 tokens, first_column;
+};
+
+inline void add_weighted(float (&sums)[kLaneValues], uint4 term, u32 scale, float weight) {
+  constexpr u32 kHighHalf = 0xFFFF0000;
+  const u32 words[] = {term.x, term.y, term.z, term.w};
+#pragma unroll
+  for (int i = 0; i < kLaneValues; ++i) {
+    float value;
+    if constexpr (Type::INPUT == Type::kFp32) {
+      value = __uint_as_float(words[i]);
+    } else if constexpr (Type::INPUT == Type::kBf16) {
+      value = __uint_as_float(i % 2 ? words[i / 2] & kHighHalf : words[i / 2] << 16);
+    } else {
+      value = fp16_to_float(words[i / 2] >> i % 2 * 16) * fp32_power_of_two(scale);
+    }
+    sums[i] = fmaf(value, weight, sums[i]);
+  }
+}
+
+inline void store(u8* to, const float (&sums)[kLaneValues]) {
+  constexpr int kWords = kLaneValues * value_bytes(Type::OUTPUT) / sizeof(u32);
+  struct alignas(kWords * sizeof(u32)) {
+    u32 words[kWords];
+  } result;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if constexpr (Type::OUTPUT == Type::kFp32) {
+      result.words[i] = __float_as_uint(sums[i]);
+    } else {
+      result.words[i] = round_to<Type::OUTPUT>(sums[2 * i], sums[2 * i + 1]);
+    }
+  }
+  *reinterpret_cast<decltype(result)*>(to) = result;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    sum_picks(const __grid_constant__ SumOperands call) {
+  const Routing& routing = call.routing;
+  const u32 token = blockIdx.x * (THREADS / kTokenLanes) + threadIdx.x / kTokenLanes;
+  const u32 lane = threadIdx.x % kTokenLanes;
+  const u32 feature = (call.first_column + blockIdx.y) * FEATURES + lane * kLaneValues;
+  const u64 rows_before = u64(blockIdx.y) * routing.picks;
+  const uint4* column = call.columns + rows_before * kTokenLanes + lane;
+  const u8* column_scales = reinterpret_cast<const u8*>(call.columns) +
+                            column_scales_offset(u64(gridDim.y) * routing.picks) +
+                            rows_before * kColumnRowScales + lane * kLaneValues / kWarpTileFeatures;
+
+  float sums[kLaneValues] = {};
+#pragma unroll 1
+  for (u32 first = 0; first < routing.top_k; first += kTokenLanes) {
+    // The product lets this kernel launch only once the routing is safe to read.
+    const u32 count = min(routing.top_k - first, kTokenLanes);
+    const u32 pick = token * routing.top_k + first + lane;
+    const bool has_pick = token < call.tokens && lane < count;
+    const u32 own_row = has_pick ? __ldcg(call.row_of_pick + pick) : kSkipped;
+    const float own_weight = has_pick && routing.weights ? routing.weight(pick) : 1;
+    await_predecessor();
+    release_successor();
+#pragma unroll 1
+    for (u32 done = 0; done < count; done += kInFlight) {
+      uint4 terms[kInFlight];
+      u32 scales[kInFlight];
+      float weights[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const u32 row = __shfl_sync(kAllLanes, own_row, done + i, kTokenLanes);
+        const float weight = __shfl_sync(kAllLanes, own_weight, done + i, kTokenLanes);
+        const bool counts = row != kSkipped && feature < kFeatures;
+        terms[i] = counts ? __ldcg(column + u64(row) * kTokenLanes) : uint4{};
+        scales[i] = counts && Type::INPUT == Type::kFp16
+                        ? __ldcg(column_scales + u64(row) * kColumnRowScales)
+                        : 0;
+        weights[i] = counts ? weight : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) add_weighted(sums, terms[i], scales[i], weights[i]);
+    }
+  }
+  if (token < call.tokens && feature < kFeatures) {
+    store(call.out + (u64(token) * kFeatures + feature) * value_bytes(Type::OUTPUT), sums);
+  }
+}
