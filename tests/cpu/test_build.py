@@ -96,21 +96,71 @@ def test_without_a_compiler_the_reference_serves_after_one_warning(compiler, mon
         mxfp4.linear(x, weight, backend="cpu")
 
 
+def run_compiler_after(script, folder, monkeypatch):
+    """Only the process changes, so the cache still has the libraries of the real compiler."""
+    real, wrapper, run = cxx.compiler(), folder / "compiler", cxx.run_tool
+    wrapper.write_text(f'#!/bin/sh\n{script}\nexec {shlex.join(real)} "$@"\n')
+    wrapper.chmod(0o755)
+    monkeypatch.setattr(
+        cxx, "run_tool", lambda given, **more: run([str(wrapper), *given[len(real) :]], **more)
+    )
+
+
+@pytest.fixture
+def compiler_rejects(monkeypatch, tmp_path, _new_process):
+    """A function that makes the compiler fail on arguments that match a shell pattern."""
+    monkeypatch.delenv(build.KERNEL_VARIABLE, raising=False)
+
+    def arrange(pattern):
+        reject = f'case "$*" in {pattern}) echo "unknown to this compiler" >&2; exit 1;; esac'
+        run_compiler_after(reject, tmp_path, monkeypatch)
+
+    return arrange
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "flag", ["-mavx512bf16", "-mavx512vbmi", "-mavx512vnni", "-mfma"], ids=lambda flag: flag[2:]
+)
+def test_a_compiler_that_lacks_a_flag_builds_the_next_kernel(compiler_rejects, flag):
+    supported = build.supported_kernels()
+    if flag not in build.KERNELS[supported[0]]:
+        pytest.skip("this CPU's fastest kernel does not need it")
+    compiler_rejects(f"*{flag}*")
+    x, weight = torch.randn(3, 96), mxfp4.quantize(torch.randn(40, 96))
+    for backend in None, "cpu":
+        assert_right(mxfp4.linear(x, weight, backend=backend), answer(x, weight))
+    assert build.chosen_kernel() == next(k for k in supported if flag not in build.KERNELS[k])
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_compiler_that_lacks_an_intrinsic_builds_the_next_kernel(compiler_rejects, monkeypatch):
+    fastest, *others = build.supported_kernels()
+    if not others:
+        pytest.skip("this CPU has one kernel")
+    # It takes the flags, and fails on the source. The new flag keeps the cache from answering.
+    monkeypatch.setitem(build.KERNELS, fastest, (*build.KERNELS[fastest], "-DTOO_NEW"))
+    compiler_rejects("*-DTOO_NEW*-shared*")
+    assert mxfp4.quantize(torch.ones(32)).dequantize().sum() == 32
+    assert build.chosen_kernel() == others[0]
+
+
+def test_a_forced_kernel_that_does_not_build_is_not_replaced(compiler_rejects, monkeypatch):
+    fastest = build.supported_kernels()[0]
+    compiler_rejects(f"*isa/{fastest}.h*")
+    monkeypatch.setenv(build.KERNEL_VARIABLE, fastest)
+    with pytest.raises(RuntimeError, match="unknown to this compiler"):
+        mxfp4.quantize(torch.ones(32), backend="cpu")
+
+
 @pytest.fixture
 def first_compile_does(tmp_path, monkeypatch, _new_process):
     """A function that makes the compiler run a shell command in place of its next run."""
-    real, wrapper, ran = shlex.join(cxx.compiler()), tmp_path / "compiler", tmp_path / "ran"
+    ran = tmp_path / "ran"
 
     def arrange(command):
         once = f'if [ ! -e "{ran}" ]; then : > "{ran}"; {command}; fi'
-        wrapper.write_text(f'#!/bin/sh\n{once}\nexec {real} "$@"\n')
-        wrapper.chmod(0o755)
-        # Only the process changes, so the cache still has the libraries for the second run.
-        run = cxx.run_tool
-        words = len(cxx.compiler())
-        monkeypatch.setattr(
-            cxx, "run_tool", lambda given, **more: run([str(wrapper), *given[words:]], **more)
-        )
+        run_compiler_after(once, tmp_path, monkeypatch)
 
     return arrange
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import logging
 import os
 import platform
 from collections.abc import Sequence
@@ -29,6 +30,8 @@ KERNELS: dict[str, tuple[str, ...]] = {
 _BASELINES = {"x86_64": ("-march=x86-64",), "aarch64": ("-march=armv8-a",)}
 _ARITHMETIC = ("-fno-fast-math", "-ffp-contract=fast")
 
+_log = logging.getLogger("mxfp4.build")
+
 
 @functools.cache
 def sources() -> dict[str, str]:
@@ -46,6 +49,7 @@ def _library_or_fault(main: str, kernel: str) -> ctypes.CDLL | str:
     try:
         return cxx.load(cxx.compile_cached(sources(), main, options(kernel)))
     except BuildError as error:
+        _log.info("could not build %s for the %r CPU kernel: %s", main, kernel, error)
         return str(error)
 
 
@@ -64,9 +68,18 @@ def supported_kernels() -> Sequence[str]:
     return tuple(kernel for kernel in KERNELS if question((f"runs_{kernel}", features))())
 
 
+def fastest_kernel() -> str:
+    """The fastest that builds: an older compiler may lack a newer CPU's flags or intrinsics."""
+    *faster, slowest = supported_kernels()
+    for kernel in faster:
+        if not isinstance(_library_or_fault("library.cpp", kernel), str):
+            return kernel
+    return slowest  # if this fails too, load() says why
+
+
 def chosen_kernel() -> str:
     supported = supported_kernels()
-    kernel = os.environ.get(KERNEL_VARIABLE) or supported[0]
+    kernel = os.environ.get(KERNEL_VARIABLE) or fastest_kernel()
     if kernel not in supported:
         fault = "it is not for this CPU" if kernel in KERNELS else "there is no such kernel"
         raise ValueError(

@@ -14,13 +14,15 @@ extern "C" {
 #ifdef __x86_64__
 bool runs_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
+// Older compilers do not know VNNI or bf16 by name, and must still build this file.
 bool runs_avx512_vnni() {
+  constexpr unsigned kLeaf = 7, kVnniInEcx = 1 << 11;
+  unsigned ecx, others;
   return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-         __builtin_cpu_supports("avx512vnni");
+         __get_cpuid_count(kLeaf, 0, &others, &others, &ecx, &others) && (ecx & kVnniInEcx);
 }
 
-// Older compilers do not know this feature by name.
 bool runs_avx512_bf16() {
   constexpr unsigned kLeaf = 7, kSubleaf = 1, kBf16InEax = 1 << 5;
   unsigned eax, others;
