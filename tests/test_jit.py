@@ -1,6 +1,7 @@
 import errno
 import logging
 import multiprocessing
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,6 +12,7 @@ import pytest
 
 from mxfp4._core.errors import BuildError, RejectedBuildError
 from mxfp4._runtime import cache, nvrtc
+from mxfp4._runtime.sources import read_kernels, write_sources
 
 CODE = b"machine code" * 10_000
 
@@ -136,7 +138,24 @@ def test_a_compile_error_carries_the_log():
         nvrtc.compile_cached({"f.cu": "nonsense x;"}, "f.cu", [])
 
 
-def test_missing_nvrtc_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(nvrtc, "_library_paths", lambda: [Path("/missing/libnvrtc.so")])
-    with pytest.raises(BuildError, match="pip install nvidia-cuda-nvrtc"):
+@pytest.mark.parametrize(
+    "bindings",
+    [
+        None,
+        Mock(nvrtcVersion=Mock(side_effect=RuntimeError("libnvrtc.so was not found"))),
+        Mock(nvrtcVersion=lambda: (0, 12, 3)),
+    ],
+    ids=["no bindings", "no library", "too old"],
+)
+def test_missing_nvrtc_says_what_to_install(monkeypatch, bindings):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", bindings)
+    with pytest.raises(BuildError, match="pip install cuda-bindings nvidia-cuda-nvrtc"):
         nvrtc._library.__wrapped__()
+
+
+def test_sources_are_read_from_every_folder_in_a_stable_order(tmp_path, monkeypatch):
+    files = {"a/b/deep.cuh": "1", "a/near.cuh": "2", "main.cu": "3"}
+    write_sources(dict(reversed(files.items())) | {"a/notes.txt": ""}, tmp_path / "held/kernels")
+    (tmp_path / "held/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert list(read_kernels("held", ".cu", ".cuh").items()) == list(files.items())

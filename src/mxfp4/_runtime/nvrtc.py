@@ -1,62 +1,38 @@
 """Compiles CUDA C++ with NVRTC, which torch's CUDA wheels bring. No GPU or toolkit is needed."""
 
-import ctypes
 import functools
-import sys
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-
-import torch
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
+from types import ModuleType
+from typing import Any
 
 from mxfp4._core.errors import BuildError, RejectedBuildError
 from mxfp4._runtime.cache import get_or_build
 
-# Where pip puts each major version, below site-packages.
-_WHEEL_FOLDERS = {13: "nvidia/cu13/lib", 12: "nvidia/cuda_nvrtc/lib"}
 _OLDEST_VERSION = (12, 4)  # the first with __maxnreg__
 _SERIALIZED = "wgmma.mma_async instructions are serialized"
-
-
-def _library_paths() -> Iterator[Path]:
-    # The driver can run what torch's own CUDA version builds, and perhaps nothing newer.
-    torch_major = int((torch.version.cuda or "0").split(".")[0])
-    for major in sorted(_WHEEL_FOLDERS, key=lambda major: major != torch_major):
-        name = f"libnvrtc.so.{major}"
-        paths = (Path(root, _WHEEL_FOLDERS[major], name) for root in sys.path)
-        yield from filter(Path.is_file, paths)
-        yield Path(name)  # left to the system's loader
+_MISSING = "NVRTC 12.4 or later was not found; run `pip install cuda-bindings nvidia-cuda-nvrtc`"
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    for path in _library_paths():
-        try:
-            library = ctypes.CDLL(str(path))
-            if _version_of(library) < _OLDEST_VERSION:
-                continue
-            # NVRTC opens this companion by bare name, which finds pip's copy only once loaded.
-            if path.parent != Path():
-                for builtins in path.parent.glob("libnvrtc-builtins.so.*"):
-                    ctypes.CDLL(str(builtins))
-        except OSError:
-            continue
-        library.nvrtcGetErrorString.restype = ctypes.c_char_p
-        return library
-    raise BuildError("NVRTC 12.4 or later was not found; run `pip install nvidia-cuda-nvrtc`")
-
-
-def _version_of(library: ctypes.CDLL) -> tuple[int, int]:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    library.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
-    return major.value, minor.value
+def _library() -> ModuleType:
+    """cuda-bindings prefers the NVRTC that torch has loaded, whose builds the driver can run."""
+    try:
+        library = importlib.import_module("cuda.bindings.nvrtc")
+        _, major, minor = library.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise BuildError(_MISSING) from error
+    if (major, minor) < _OLDEST_VERSION:
+        raise BuildError(_MISSING)
+    return library
 
 
 def version() -> str:
-    return "{}.{}".format(*_version_of(_library()))
+    return "{1}.{2}".format(*_library().nvrtcVersion())
 
 
-def _strings(values: Sequence[str]) -> ctypes.Array[ctypes.c_char_p]:
-    return (ctypes.c_char_p * len(values))(*(value.encode() for value in values))
+def _encoded(texts: Iterable[str]) -> list[bytes]:
+    return [text.encode() for text in texts]
 
 
 def compile_with_log(
@@ -64,33 +40,29 @@ def compile_with_log(
 ) -> tuple[bytes, str]:
     """The cubin of `files[main]`, which may include the other files, and the compiler's log."""
     library = _library()
-    program = ctypes.c_void_p()
 
-    def check(status: int, log: str = "") -> None:
-        if status:
-            reason = library.nvrtcGetErrorString(status).decode()
-            raise BuildError(f"NVRTC {version()} could not compile {main}: {reason}\n{log}".strip())
+    def check(status: Any, *results: Any, log: str = "") -> Any:
+        if status != library.nvrtcResult.NVRTC_SUCCESS:
+            fault = f"NVRTC {version()} could not compile {main}: {status.name}\n{log}"
+            raise BuildError(fault.strip())
+        return results[0] if results else None
 
     def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        check(getattr(library, f"nvrtcGet{what}Size")(program, ctypes.byref(size)))
-        buffer = ctypes.create_string_buffer(size.value)
-        check(getattr(library, f"nvrtcGet{what}")(program, buffer))
-        return buffer.raw
+        buffer = bytearray(check(*getattr(library, f"nvrtcGet{what}Size")(program)))
+        check(*getattr(library, f"nvrtcGet{what}")(program, buffer))
+        return bytes(buffer)
 
-    texts, names = _strings(list(files.values())), _strings(list(files))
-    check(
-        library.nvrtcCreateProgram(
-            ctypes.byref(program), files[main].encode(), main.encode(), len(files), texts, names
-        )
+    texts, names = _encoded(files.values()), _encoded(files)
+    program = check(
+        *library.nvrtcCreateProgram(files[main].encode(), main.encode(), len(files), texts, names)
     )
     try:
-        status = library.nvrtcCompileProgram(program, len(options), _strings(options))
+        (status,) = library.nvrtcCompileProgram(program, len(options), _encoded(options))
         log = fetch("ProgramLog").rstrip(b"\0").decode(errors="replace")
-        check(status, log)
+        check(status, log=log)
         return fetch("CUBIN"), log
     finally:
-        library.nvrtcDestroyProgram(ctypes.byref(program))
+        library.nvrtcDestroyProgram(program)
 
 
 def compile_cubin(files: Mapping[str, str], main: str, options: Sequence[str]) -> bytes:
