@@ -34,7 +34,7 @@ constexpr u32 max(u32 a, u32 b) { return a > b ? a : b; }
 DEVICE u32 workgroup_index() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 lane_index() { return thread_index() % kLanes; }
-// In a scalar register, and so is all that is derived from it.
+// The result is in a scalar register, and so is all that is derived from it.
 DEVICE u32 wave_index() { return __builtin_amdgcn_readfirstlane(thread_index() / kLanes); }
 
 // Hands LDS over between waves. Loads from global memory stay in flight.

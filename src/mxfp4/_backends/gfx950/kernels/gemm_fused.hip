@@ -214,7 +214,8 @@ KERNEL(kThreads) void gemm_fused(const Operands operands) {
     quantize_round(loaded[stage], operands.x.rule_carry, shared[stage]);
     barrier();
     if (work.multiplies()) multiply_round(work, round, loaded[stage], shared[stage], sums);
-    // As multiply_add() demands. It also frees the registers that the next round loads into.
+    // multiply_add() in mfma.hpp says why the sums must be ready before lanes diverge. It also
+    // frees the registers that the next round loads into.
     need_now(sums);
   };
 

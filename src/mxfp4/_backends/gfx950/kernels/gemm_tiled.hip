@@ -149,6 +149,6 @@ KERNEL(kThreads) void gemm_tiled(const Operands operands) {
   }
   run_k_tile(k_tile, even, odd, kNumKTiles % 2 == 1);
   if constexpr (kNumKTiles % 2 == 0) run_k_tile(k_tile + 1, odd, even, true);
-  need_now(sums);  // as multiply_add() demands
+  need_now(sums);  // before lanes diverge: see multiply_add() in mfma.hpp
   store_tile(operands, tile, wave, sums);
 }

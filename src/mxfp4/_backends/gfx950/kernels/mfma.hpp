@@ -26,9 +26,8 @@ DEVICE u32 scale_of(u32 scales, u32 mfma_tile, u32 k_block) {
   return scales >> 8 * scale_byte_in_word(mfma_tile, k_block);
 }
 
-// Call need_now() on the sums before lanes part ways. The instruction reads every lane, but clang
-// 22 will move it into a branch that only some take, and work out its operands there for those
-// alone.
+// Call need_now() on the sums before lanes diverge. The instruction reads every lane, but clang 22
+// will move it into a branch that only some take, and work out its operands there for those alone.
 DEVICE void multiply_add(const Fragment& weight, const Fragment& x, Floats4& sums) {
   constexpr int kFp4 = 4;
   // The builtin has room for FP8, and ignores the upper half.

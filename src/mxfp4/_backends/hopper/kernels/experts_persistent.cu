@@ -26,12 +26,13 @@ constexpr int kCtasPerSm = CTAS_PER_SM;
 constexpr int kProducerRegisters = kCtasPerSm > 1 ? 32 : 40;
 constexpr int kConsumerRegisters = kCtasPerSm > 1 ? 104 : 232;
 constexpr bool kGated = GATED;
-// A layer's second product reads rows that are sorted already. It is launched only after the first
+// The second (down) product reads rows that are sorted already. It is launched only after the first
 // has waited for the sort, so it may read the groups and its weights at once.
 constexpr bool kIsSecond = IS_SECOND;
 // The first product counts each group's stored tiles, and the second waits for a group's count and
 // not for the whole kernel. It thus keeps HBM busy while the first one's last tiles run. Its CTAs
-// start only once all of the first's have, so none can wait in another's place.
+// start only once all of the first's have, so a waiting CTA never holds an SM that the awaited one
+// needs.
 constexpr bool kCountsTiles = COUNTS_TILES;
 
 using Gather = RowGather<kTokens, kWidthStep, kIsSecond>;
@@ -89,7 +90,7 @@ inline void produce(const SortedOperands& call, Ring& ring, Action action) {
 }
 
 // Returns once the first product has stored all of a group's rows. Groups finish roughly in order,
-// so each look takes in a warp's worth. Those before `end` need no more looks.
+// so each poll reads 32 counts. Groups before `end` are known to be complete.
 inline void await_group(const SortedPicks& sorted, u32 number, u32& end) {
   constexpr u32 kGateUpWarpTiles = ceil_div(2 * SHAPE_K, FEATURES) * kCtaWarpTiles;
   while (number >= end) {
@@ -115,7 +116,7 @@ inline void produce_activations(const SortedOperands& call, Shared base, u32 war
       if (kFp8Cores && is_last) gather.copy_token_scales(to);
     });
   });
-  if (starts_early) await_predecessor();  // so that whatever waits for this kernel has both
+  if (starts_early) await_predecessor();  // so that this kernel's end implies the first's
 }
 
 inline void produce_weights(const SortedOperands& call, Shared base, u32 warp) {

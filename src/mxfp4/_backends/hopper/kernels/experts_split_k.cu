@@ -1,8 +1,8 @@
 // The experts' products for a few tokens, with no sort. split_k.cuh draws a cluster's work.
 //
 // The grid is (picks of a token * cluster size, feature tiles, tokens), and a cluster multiplies
-// one token by one pick's expert. In a layer's second product, the sum over a token's picks is just
-// a longer K: one cluster takes them all, and weights each split's sums before they meet.
+// one token by one pick's expert. In the second (down) product, the sum over a token's picks is
+// just a longer K: one cluster takes them all, and weights each split's sums before they are added.
 #include "epilogue/gate.cuh"
 #include "experts/routing.cuh"
 #include "split_k/split_k.cuh"

@@ -13,7 +13,7 @@ struct Activations {
   const u8* scales;  // dense [tokens, blocks]; for Type::kMxfp4 alone
   u32 row_bytes;
   u32 tokens;
-  Pair rule_carry;
+  Pair rule_carry;  // encodes the scale rule: see ruled_exponent() in format.cuh
 };
 
 // In the shuffled layouts: see shuffled.cuh.

@@ -1,6 +1,6 @@
-// What experts_persistent follows. The first CTAs sort the picks, if that is still to do. The
-// others quantise or rearrange rows of x into staged rows (see gather.cuh), with kRowWarps warps to
-// a row.
+// Prepares the input of a grouped product. The first CTAs sort the picks (the tokens' choices of
+// expert), unless an earlier launch has. The others quantise or rearrange rows of x into staged
+// rows (see gather.cuh), with kRowWarps warps to a row.
 #include "activations/activations.cuh"
 #include "activations/row_quantizer.cuh"
 #include "experts/gather.cuh"

@@ -8,7 +8,8 @@
 
 // Copying or gating fewer values than this is not worth a thread of its own.
 constexpr i64 kLeastRowValues = 1 << 15;
-// With no more rows than this, an expert alone would spend much of its time starting and ending.
+// With no more rows than this, an expert alone would spend much of its time starting and joining
+// threads.
 constexpr i64 kMostSideBySideRows = 8;
 
 template <class Body>
@@ -46,12 +47,13 @@ class Mixture {
                   hidden * value_bytes);
     });
     // Expert i's product with its part of `values`.
-    const auto plan = [&](int i, const Stack& stack, const Buffer<u8>& values, i64 k, float* sums) {
+    const auto set_product = [&](int i, const Stack& stack, const Buffer<u8>& values, i64 k,
+                                 float* sums) {
       products.data()[i] =
           product(pool, stack, experts[i], values.data() + i * rows * k * value_bytes, k, sums);
     };
     if (!is_whole_layer(in_)) {
-      for (int i = 0; i < count; ++i) plan(i, in_.gate_up, tokens, hidden, outputs_of(i));
+      for (int i = 0; i < count; ++i) set_product(i, in_.gate_up, tokens, hidden, outputs_of(i));
       return multiply({products.data(), count});
     }
 
@@ -61,7 +63,7 @@ class Mixture {
         paired_biases(count * 2 * inner * bias_bytes);
     if (!pairs || !gated || !paired_biases) return false;
     for (int i = 0; i < count; ++i) {
-      plan(i, in_.gate_up, tokens, hidden, pairs.data() + i * rows * 2 * inner);
+      set_product(i, in_.gate_up, tokens, hidden, pairs.data() + i * rows * 2 * inner);
       if (const u8*& bias = products.data()[i].out.bias; bias && in_.gate.bias_is_halves) {
         u8* const paired = paired_biases.data() + i * 2 * inner * bias_bytes;
         (bias_bytes == sizeof(u16) ? alternate<u16> : alternate<u32>)(bias, inner, paired);
@@ -73,7 +75,7 @@ class Mixture {
       gate_row(in_.gate, pairs.data() + row * 2 * inner, inner, in_.x.type,
                gated.data() + row * inner * value_bytes);
     });
-    for (int i = 0; i < count; ++i) plan(i, in_.down, gated, inner, outputs_of(i));
+    for (int i = 0; i < count; ++i) set_product(i, in_.down, gated, inner, outputs_of(i));
     return multiply({products.data(), count});
   }
 

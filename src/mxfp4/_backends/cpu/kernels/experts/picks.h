@@ -1,4 +1,5 @@
-// Sorts picks by expert. A pick's *slot* is its place in that order.
+// Sorts picks (the tokens' choices of expert) by expert. A pick's *slot* is its place in that
+// order.
 #pragma once
 
 #include <algorithm>

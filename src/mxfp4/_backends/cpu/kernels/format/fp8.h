@@ -13,8 +13,8 @@ constexpr u32 kFp8Carry = 0x1FFFFF;  // see FP8_CARRY in _core/format.py
 
 // Rounds values of at most 448 to E4M3, with ties to even.
 INLINE Floats round_to_e4m3(Floats values) {
-  // Adding 2^20 times a size's own binade leaves room for three mantissa bits, so the adder rounds
-  // for us. Subnormals are spaced as the least normal binade is.
+  // Adding 2^20 times a magnitude's own binade leaves room for three mantissa bits, so the adder
+  // rounds for us. Subnormals are spaced as the least normal binade is.
   constexpr i32 kLeastBinade = power_of_two(kLeastNormalE4m3Exponent);
   const Ints binade = max(Ints(values) & i32(kInfinity), broadcast<Ints>(kLeastBinade));
   const Floats magic = Floats(binade + ((kMantissaBits - kE4m3MantissaBits) << kMantissaBits));
@@ -32,7 +32,7 @@ void round_row_to_fp8(const StagedSlab<Product>& x, i64 row) {
     }
   };
 
-  // As integers, sizes keep their order, and NaN comes after infinity.
+  // As integers, magnitudes keep their order, and NaN comes after infinity.
   Ints sizes = {};
   change_row([&](Floats values) {
     sizes = max(sizes, Ints(Words(values) & ~kSignBit));

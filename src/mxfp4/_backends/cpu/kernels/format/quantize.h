@@ -7,8 +7,8 @@
 
 // The E2M1 codes of values times a power of two.
 INLINE Words round_to_codes(Floats values, Floats reciprocal_scale) {
-  // Adding 2^22 times a size's own binade leaves room for one mantissa bit, so the adder rounds to
-  // nearest even for us. Below 1, E2M1's steps are those of the binade of 1.
+  // Adding 2^22 times a magnitude's own binade leaves room for one mantissa bit, so the adder
+  // rounds to nearest even for us. Below 1, E2M1's steps are those of the binade of 1.
   constexpr int kRoomForOneBit = kMantissaBits - 1;
   constexpr i32 kOne = power_of_two(0);
   const Floats size = Floats(Words(values) & ~kSignBit) * reciprocal_scale;
@@ -20,8 +20,8 @@ INLINE Words round_to_codes(Floats values, Floats reciprocal_scale) {
   return min(code, broadcast<Words>(kLargestCode)) | sign;
 }
 
-// The bits of sizes, of which the largest is the block's. As integers, sizes keep their order, and
-// NaN comes after infinity.
+// The bits of magnitudes, of which the largest is the block's. As integers, magnitudes keep their
+// order, and NaN comes after infinity.
 INLINE Ints large_sizes(const FloatBlock& block) {
   Ints largest = {};
   UNROLL for (int part = 0; part < FloatBlock::kParts; ++part) {

@@ -21,7 +21,8 @@
 using UnfoldedProduct = Bf16ProductOf<16, 1>;
 
 struct AmxProduct : UnfoldedProduct {
-  // The two share Bf16Product's limit, so that no product's last bit is subnormal.
+  // Activations and scales split Bf16Product's lower limit between them, so that no product's last
+  // bit is subnormal.
   static constexpr int kLeastScaleExponent = -32;
   static constexpr int kLeastActivationExponent = kLeastExponent - kLeastScaleExponent;
   // Six times this scale is still finite.
@@ -190,8 +191,8 @@ class Microkernel<AmxProduct> : public AmxMicrokernel<AmxProduct> {
       }
       return decoded[block & place_mask];
     });
-    // During each later one, they add the one before to the totals. In the tile registers, a
-    // subnormal total would be flushed.
+    // During each later register tile, they add the previous one's sums to the totals. AMX cannot
+    // do that, since it would flush a subnormal total.
     for (int row = 0; row < rows; row += kMostRows) {
       const int height = min(rows - row, kMostRows), rows_left = rows - row - height;
       int added = 0;

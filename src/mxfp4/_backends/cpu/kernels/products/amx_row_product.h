@@ -1,7 +1,8 @@
 // amx_product.h for a single row, where decoding is nearly all the work.
 //
-// The operands change sides, which gives the same bits. A vector then holds one block of one
-// column, so the weights need no transposing, and the scale only chooses a table:
+// Weights and activations swap roles in the instruction, which gives the same bits. A vector then
+// holds one block of one column, so the weights need no transposing, and the scale only chooses a
+// table:
 //
 //                     | activations 2 |      a pair in each row
 //     | weights 3 |   | sums 0        |

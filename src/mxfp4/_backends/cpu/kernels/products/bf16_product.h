@@ -15,7 +15,8 @@ template <int kBlocks, int kSpareLines = 0>
 struct Bf16ProductOf {
   static constexpr int kBlocksPerKTile = kBlocks;
   static constexpr int kOperandsPerWord = kWordValues / 2;
-  // From here up, half a value's last bit is a normal number, and so is every sum but zero.
+  // The instruction flushes subnormals. From this magnitude up, half a value's last bit is a normal
+  // number, and so is every sum but zero.
   static constexpr int kLeastExponent = -118;
   // Below here nothing overflows, since a block's sum is at most 192 times its largest value.
   static constexpr int kLimitExponent = 120;
@@ -35,8 +36,8 @@ struct Bf16ProductOf {
                          StagedKTile& staged) {
     constexpr u16 kLeastSize = power_of_two(kLeast) >> 16;
     const u8* from = x.data + row * x.row_bytes + first_block * sizeof staged.values[0];
-    // How far sizes lie above the least that is not zero, and above the limit. Below either, the
-    // difference wraps round.
+    // How far magnitudes lie above the smallest non-zero one allowed, and above the upper limit.
+    // Below either, the difference wraps round.
     Halves above_zero = ~Halves{}, above_limit = ~Halves{};
     for (int i = 0; i < count; ++i, from += sizeof staged.values[0]) {
       Words pairs[FloatBlock::kParts];

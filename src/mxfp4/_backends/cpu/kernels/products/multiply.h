@@ -1,5 +1,5 @@
-// The whole product: tries the kinds that suit the operands, from the fastest, until one is in
-// range.
+// The whole product: tries the microkernels that suit the operands, from the fastest, until one can
+// represent the range of the activations.
 #pragma once
 
 #include <type_traits>
@@ -38,7 +38,7 @@ Outcome multiply_floats(Products products) {
 }
 
 // Several products must have the same few rows each, and the pool a thread for each. They try only
-// the first kind, since one's values must not choose the kind for another.
+// the first microkernel, since one product's values must not change another's bits.
 inline Outcome try_each_kind(Products products) {
   const MultiplyOperands& first = products.each[0];
   const auto is_final = [&](Outcome outcome) {

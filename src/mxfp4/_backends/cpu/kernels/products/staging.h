@@ -11,7 +11,7 @@
 #include "products/tiles.h"
 #include "schedule/buffer.h"
 
-// Of a product. It is out of range if some row could not be staged.
+// How a product ended. It is out of range if the microkernel cannot represent some row.
 enum class Outcome { kDone, kOutOfMemory, kOutOfRange };
 
 template <class Product>
@@ -48,7 +48,7 @@ class StagedSlab {
     return memory_.data() + first_block / Product::kBlocksPerKTile * rows_ + row;
   }
 
-  // False if `stage` was for some k-tile.
+  // False if `stage` returned false for any k-tile.
   bool fill_row(const Activations& x, i64 row, const Staging<Product>& staging) {
     for (i64 block = 0; block < blocks_; block += Product::kBlocksPerKTile) {
       if (!staging.stage(x, row, block, blocks_in_k_tile(block), *at(row, block))) return false;

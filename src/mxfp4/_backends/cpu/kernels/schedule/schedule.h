@@ -1,5 +1,5 @@
-// Cuts a product into tasks that fit the caches, where teams.h cannot take it. No choice here or
-// there changes a bit of the result.
+// Cuts a product into tasks that fit the caches, for products that are too large for teams.h. No
+// choice here or there changes a bit of the result.
 //
 //              columns
 //            +--------+--------+---

@@ -1,4 +1,5 @@
-// Cuts a product into slabs of rows, and decides how the workers share each.
+// Cuts a product into slabs, each as many rows as fit the scratch memory, and decides how the
+// worker threads share each slab.
 #pragma once
 
 #include <optional>
@@ -30,7 +31,8 @@ Outcome multiply_together(const MultiplyOperands& slab, int workers,
   const Buffer<TileRow> totals(workers * schedule.task_totals());
   if (!x || !totals) return Outcome::kOutOfMemory;
 
-  // Both phases share one turn of the pool, since waking it can cost more than a small product.
+  // Staging and multiplying share one parallel region, since waking the pool can cost more than a
+  // small product.
   Tasks rows(workers, slab.x.rows), tasks(workers, schedule.tasks());
   std::atomic<bool> in_range = true;
   slab.pool.run(workers, [&](int worker) {

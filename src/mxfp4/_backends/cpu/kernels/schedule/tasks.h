@@ -68,7 +68,8 @@ class Tasks {
   }
 
  private:
-  // A claim waits for all earlier stores, so it takes this fraction of what is left of a share.
+  // Claiming tasks is an atomic operation, which waits for all earlier stores. So a worker claims
+  // this fraction of a share's remaining tasks at once.
   static constexpr int kClaimDivisor = 4;
   static constexpr int kPollsBeforeYielding = 1 << 14;
   static constexpr int kApartBytes = 2 * kCacheLineBytes;  // lines are prefetched in pairs

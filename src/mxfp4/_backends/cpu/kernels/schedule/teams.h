@@ -15,7 +15,7 @@
 #include "schedule/run_task.h"
 #include "schedule/tasks.h"
 
-// They differ only in their addresses, but that the last may have fewer rows.
+// The products differ only in their addresses, except that the last may have fewer rows.
 struct Products {
   const MultiplyOperands* each;
   int count;
@@ -25,7 +25,7 @@ struct Products {
 constexpr i64 kTeamBytes = 1 << 20;
 // With room for fewer of a product's rows, too many teams would each decode all the weights.
 constexpr i64 kLeastTeamRoom = 128;
-// The time to stage a block and to decode one, if AMX multiplies a block by a block in 1.
+// The cost of staging a block and of decoding one, in units of one block-by-block product on AMX.
 constexpr i64 kStagingCost = 200, kDecodingCost = 40;
 
 // How many rows of one product to give each team, so that the slowest worker is done soonest. It is

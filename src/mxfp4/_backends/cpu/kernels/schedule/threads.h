@@ -17,7 +17,7 @@ struct ThreadPool {
   i32 (*parallel_for)(i64 begin, i64 end, i64 grain, Body* body, void* context);
   i64 threads;
 
-  // As many as can each have `least_share` of the work.
+  // The most workers that would each get at least `least_share` of the work.
   int workers_for(double work, double least_share) const {
     return int(max(1.0, min(work / least_share, double(min<i64>(threads, kMostWorkers)))));
   }

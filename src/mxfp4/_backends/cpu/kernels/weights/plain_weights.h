@@ -20,7 +20,7 @@ class WeightTileShuffler {
       UNROLL for (int block = 0; block < kMostBlocks; ++block) {
         if (block == blocks) break;
         const u8* from = own_codes + block * kBlockBytes;
-        // A column tile has too many rows for the hardware to follow them all.
+        // A column tile has more rows than the hardware prefetcher can track.
         if (block % kLineBlocks == 0) prefetch<kL2>(from + ahead * kBlockBytes);
         std::memcpy(codes + block * kCodeTileBytes, from, kBlockBytes);
         scales[scale_word_of_block(block) + scale_byte_of_block(block)] = own_scales[block];

@@ -30,8 +30,8 @@ struct TileConsumer {
   static constexpr bool kLoops = kNumKBlocks > kStages;
   static constexpr int kPartFragments = part_tokens(kTokens, kLoops) / kFragmentTokens;
   static constexpr bool kInPairs = kFormat == Format::kFp8;
-  // Keeping a 16-bit wgmma in flight from one k-block to the next takes some 20 registers, which a
-  // kernel for groups cannot spare.
+  // Keeping a 16-bit wgmma in flight from one k-block to the next takes some 20 registers, which
+  // the kernel for experts cannot spare.
   static constexpr bool kOverlaps = !Ring::kGathers;
   static_assert(!kFp8Cores || kStages % 2 == 0, "k-blocks take turns in two sets of registers");
 
@@ -69,7 +69,8 @@ struct TileConsumer {
 
   void release_last_stage() const { ring.release(last_stage()); }
 
-  // A further pass, over half of the tokens in bf16. Only wide tokens' sums mean anything.
+  // A second pass along K, in bf16, over half of the tokens. Only the sums of tokens that were
+  // staged in bf16, as too wide for the FP8 rescale, are valid (see repair.cuh).
   void multiply_wide_tokens(float4 (&sums)[kFragments / 2]) const {
     WeightKBlock weights = take<Cores::kBf16>({0, 0});
 #pragma unroll 1
@@ -115,8 +116,9 @@ struct TileConsumer {
     }
   }
 
-  // A pass can end only at the end of a grain or of K. For most stages this therefore folds to
-  // false at compile time, which matters: a branch in every k-block would cost a tenth of the time.
+  // A pass along K can end only at a multiple of kSplitGrain k-blocks, or at the end of K. For most
+  // stages this therefore folds to false at compile time, which matters: a branch in every k-block
+  // would cost a tenth of the time.
   bool is_last(Position at) const {
     const int in_grain = (at.stage + 1) % kSplitGrain;
     const bool can_end = !kMaySplit ? at.stage == (kNumKBlocks - 1) % kStages

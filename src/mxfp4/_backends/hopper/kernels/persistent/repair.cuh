@@ -1,6 +1,7 @@
-// How gemm_persistent mends a tile's non-finite sums, before its epilogue sees them.
+// How gemm_persistent recomputes a tile's non-finite sums, before its epilogue sees them. They
+// mostly come from a wide token or weight row: one whose scales spread too far for rescale.cuh.
 //
-// The consumers park their sums (see parked_sums.cuh), and then:
+// The consumers save their sums to scratch memory (see parked_sums.cuh), and then:
 //
 // 1. Each half of the tile that has a wide token passes through the ring again, in bf16. The
 //    producers see the same marks as the consumers do, and need no message from them.

@@ -44,8 +44,8 @@ class TileScheduler {
     const u32 reciprocal = group_tiles < kRasterGroupTiles ? schedule_.last_group_reciprocal
                                                            : (1u << 31) / kRasterGroupTiles;
     const u32 in_group = index % kGroupOutputTiles, column = __umulhi(2 * in_group, reciprocal);
-    // Each column (a tile of features) starts one token tile further on, so that a wide token does
-    // not land on the same CTA in every round.
+    // Each column (a tile of features) starts one token tile further on, so that a token that needs
+    // a second pass (see repair.cuh) does not land on the same CTA in every round.
     const u32 turned = in_group + column,
               row = turned - __umulhi(2 * turned, reciprocal) * group_tiles;
     Tile tile = {true, group_start + row, column * kCtaWarpTiles};

@@ -50,9 +50,9 @@ class StageRing {
     }
   };
 
-  // Where K fills half the ring or less, passes may take turns in its parts, so that the copies
-  // still run a whole ring ahead. Stages are then numbered from the start of the part. Every warp
-  // must call this after each pass, or none.
+  // Where K fills half the ring or less, the ring is cut into parts that successive passes use in
+  // turn, so that the copies still run a whole ring ahead. Stages are then numbered from the start
+  // of the part. Every warp must call this after each pass, or none.
   void move_to_next_part() {
     if (2 * kNumKBlocks > kStages) return;
     first_ = first_ + 2 * kNumKBlocks <= kStages ? first_ + kNumKBlocks : 0;
@@ -60,7 +60,7 @@ class StageRing {
 
   // ---- For consumers ----
 
-  // Only a tile's last stage has them.
+  // Only the stage of a tile's last k-block holds the token scales.
   Shared token_scales(u32 stage) const { return tile(stage) + subtile_bytes(kTokens); }
 
   // Issues the wgmmas of the subtile rows that start `offset` bytes into a stage.

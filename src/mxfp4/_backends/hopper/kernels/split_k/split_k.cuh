@@ -172,7 +172,7 @@ __noinline__ void run_fallback(const Operands& operands, u32 warp_tile, u32 firs
   }
 }
 
-// Leaves a warp's true sums in its buffer.
+// Undoes the rescale, recomputes any non-finite sums, and leaves the result in the warp's buffer.
 inline void write_partials(const Operands& operands, const WarpWork& work, u32 first_token,
                            Shared base, const Stream& weights, float4 (&sums)[kFragments]) {
   const Shared partials = work.partials(base);

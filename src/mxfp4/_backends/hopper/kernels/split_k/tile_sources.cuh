@@ -11,7 +11,8 @@
 //
 //     | subtiles of k-block 0 | of k-block 1 | ... | token scales of k-block 0 | of k-block 1 | ...
 //
-// Only a tile's first kLiveTokens are written. The others give sums that mean nothing.
+// Only a tile's first kLiveTokens are written. The sums of the others are garbage, and are never
+// stored.
 template <typename SplitType, int kTokens, int kLiveTokens, int kSplitThreads>
 class FusedTiles {
  public:
@@ -122,7 +123,7 @@ class StagedTiles {
     pin(source_);
   }
 
-  // By the thread that starts the copies, or racecheck reports a hazard between the two.
+  // The thread that starts the copies must initialise the barriers, or racecheck reports a hazard.
   void init_barriers() const {
     if (is_leader_ && elect_one()) {
 #pragma unroll
@@ -161,7 +162,8 @@ class StagedTiles {
     stage = (stage + kStages - 1) % kStages;
     if (round >= 0 && is_refilled(round, stage) && is_leader_) {
       await_phase(empty(stage), round & 1);
-      // A warp's arrival can overtake its loads, and without this so could the copy.
+      // A warp's arrival on the mbarrier can overtake its loads from the stage. This fence keeps
+      // the TMA copy from overwriting what they have yet to read.
       if (kLoadsScales) fence_async_proxy();
       if (elect_one()) fetch(round + 1, stage);
       __syncwarp();

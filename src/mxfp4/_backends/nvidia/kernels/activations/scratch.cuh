@@ -7,7 +7,8 @@
 // rows are stored as eight uint4: one for every two rows, with a Pair for each quarter. Only
 // gemm_persistent needs them. tiles.cuh has the layout of the activation tiles.
 //
-// The second line is untouched unless some row is too wide for the rescale (see repair.cuh).
+// The second line is used only for a wide row: one whose scales spread further than the rescale
+// allows (see rescale.cuh). The GEMM then parks its sums there while it recomputes some of them.
 #pragma once
 
 #include "weights/dequantize.cuh"

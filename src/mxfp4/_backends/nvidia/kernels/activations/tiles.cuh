@@ -1,11 +1,11 @@
-// An activation tile: one k-block (128 values) of some tokens, as wgmma reads it from shared
-// memory.
+// An activation tile: one k-block (128 values) of some tokens, as the tensor cores read it from
+// shared memory.
 //
 //     E4M3:     | subtile | a float scale for each token |
 //     16 bits:  | subtile | subtile |
 //     subtile:  | token 0: 128 bytes | token 1 | ...
 //
-// A lane dequantises one whole MX block of weights, and wgmma takes four bytes from each lane of a
+// A lane dequantises one whole MX block of weights, and an MMA takes four bytes from each lane of a
 // quad in turn. A token's values are permuted along K to match, in slots of 16 bytes:
 //
 //     slot s:   | word s of block 0 | of block 1 | of block 2 | of block 3 |
@@ -29,7 +29,7 @@ constexpr int kSubtileSlots = 8;
 constexpr int kSubtileRowBytes = kSubtileSlots * kSlotBytes;
 constexpr int subtiles_for(Cores cores) { return cores == Cores::kE4m3 ? 1 : 2; }
 constexpr int kSubtiles = subtiles_for(kCores);
-constexpr int kSubtileSteps = 4;  // each wgmma takes two slots
+constexpr int kSubtileSteps = 4;  // each MMA takes two slots
 constexpr int vector_slots(Cores cores) {
   return subtiles_for(cores) * kSubtileSlots / kBlockVectors;
 }
@@ -135,5 +135,5 @@ struct TokenScales {
   }
 };
 
-// The dequantised weights for one subtile: the register (A) operand of each of its wgmmas.
+// The dequantised weights for one subtile: the register (A) operand of each of its MMAs.
 using WeightFragments = uint4[kSubtileSteps];

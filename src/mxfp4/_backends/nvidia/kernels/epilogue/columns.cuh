@@ -1,5 +1,6 @@
-// The picks' outputs, on their way from experts_persistent to sum_picks. Their rows are in sorted
-// order, and they lie column after column, each of which has FEATURES values in a row:
+// The picks' outputs, on their way from experts_persistent to sum_picks. There is a row for each
+// pick, sorted by expert. The matrix is cut into column tiles, FEATURES wide, which are stored one
+// after another:
 //
 //     | first column: row 0, 1, ... | next column: row 0, 1, ... | ...
 //
@@ -50,8 +51,8 @@ class ScaledFp16Epilogue : public Epilogue<Type::kFp16, Type::BIAS, FEATURES> {
   }
 
  private:
-  // Its high byte is one more than the biased exponent. So it wraps round to zero for infinity and
-  // NaN, which must not flush their neighbours.
+  // A sort key for magnitudes, whose high byte is one more than the biased exponent. So it wraps
+  // round to zero for infinity and NaN, which must not flush their neighbours.
   static u32 size(float value) { return (__float_as_uint(value) + (1 << kFp32MantissaBits)) << 1; }
 
   u8* scale_;

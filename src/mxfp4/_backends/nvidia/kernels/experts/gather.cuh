@@ -1,5 +1,6 @@
-// Gathers a group's activations into a stage of the ring. A staged row is a tile of one token (see
-// tiles.cuh) for each k-block, without its token scale and so far unswizzled:
+// Gathers the activations of one expert's group of tokens into a pipeline stage in shared memory. A
+// staged row is a tile of one token (see tiles.cuh) for each k-block, without its token scale and
+// so far unswizzled:
 //
 //     | k-block 0: subtile 0, 1 | k-block 1: subtile 0, 1 | ...
 //
@@ -21,7 +22,8 @@ struct StagedRows {
 };
 
 // With kInOrder, the staged rows are in sorted order. Otherwise they are tokens, and each warp
-// keeps the numbers of its own in shared memory, so that one load serves four fragments:
+// keeps its rows' token indices (`numbers`) in shared memory, so that one load serves four
+// fragments:
 //
 //     | rows 0, 8, 16, 24 | rows 1, 9, 17, 25 | ... | rows 32, 40, 48, 56 | ...
 template <int kTokens, int kWidthStep, bool kInOrder>
@@ -58,7 +60,8 @@ class RowGather {
   // Copies the next k-block, and writes zeros for the rest of the tile's width.
   void copy_values(Shared tile) {
     const Shared to = tile + own_row() * kSubtileRowBytes + (slot() ^ own_row()) * kSlotBytes;
-    // Loads take long while the tensor cores have shared memory, so each is made a step ahead.
+    // Shared-memory loads are slow while the tensor cores read it too, so each is issued a step
+    // ahead.
     uint4 ahead = load_numbers(0);
     u32 tokens[kLoadFragments];
 #pragma unroll

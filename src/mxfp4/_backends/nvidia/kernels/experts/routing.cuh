@@ -1,5 +1,6 @@
-// A call's picks, as the router gave them and as stage_picks sorts them. Pick j of token t is
-// number t * top_k + j. Sorted by expert, each pick that is not skipped gets a row:
+// A pick is one token's choice of one expert. These are a call's picks, as the router gave them and
+// as stage_picks sorts them. Pick j of token t is number t * top_k + j. Sorted by expert, each pick
+// that is not skipped gets a row:
 //
 //     rows:    | expert 0                   | expert 2    | expert 3 ...
 //     groups:  | 0            | 1           | 2           | 3        ...
@@ -45,9 +46,9 @@ struct SortedPicks {
   u32* token_of_row;
   u32* row_of_pick;
   Group* groups;
-  u32* stored_warp_tiles;  // of each group, by the first product
+  u32* stored_warp_tiles;  // for each group, how many the first product has stored
   u32 most_groups;
-  // An expert's rows are dealt out to its groups in steps, as evenly as those allow.
+  // An expert's rows are divided evenly among its groups, in multiples of step_rows.
   u32 step_rows, most_group_rows;
 
   u32 token(u32 row) const { return __ldcg(token_of_row + row); }

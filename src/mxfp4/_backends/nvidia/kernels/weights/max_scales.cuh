@@ -1,5 +1,5 @@
-// Finds the max scales of a lane's two weight rows over all of K. The first loads leave when it is
-// made, so that other work can hide them.
+// Finds the largest scale byte of each of a lane's two weight rows, over all of K. The constructor
+// issues the first loads, so that other work can hide their latency.
 #pragma once
 
 #include "weights/dequantize.cuh"

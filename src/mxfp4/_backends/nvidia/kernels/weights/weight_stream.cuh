@@ -1,5 +1,5 @@
-// One warp's weight pipeline in gemm_split_k. Codes flow through a private ring in shared memory,
-// so no warp ever waits for another's weights.
+// One warp's weight pipeline in a split-K kernel. Codes flow through a private ring in shared
+// memory, so no warp ever waits for another's weights.
 #pragma once
 
 #include "weights/dequantize.cuh"
