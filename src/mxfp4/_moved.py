@@ -34,7 +34,9 @@ _HOMES = {
     "_read_other": "_checkpoints.gguf_file:_read_other",
     "_read_scales": "_checkpoints.gguf_file:_read_scales",
     "flatten_input": "_layers.float_head:flatten_input",
+    "hide_floats": "_layers.training_readers:hide_floats",
     "refuse_packed": "_layers.state:refuse_packed",
+    "show_floats": "_layers.training_readers:show_floats",
     # These are public, but the releases below pickled them under private paths.
     **{name: f"nn:{name}" for name in ("Linear", "quantize_model")},
     "_FollowTensors": "_moved:_FollowTensors",

@@ -106,3 +106,9 @@ def test_what_we_cannot_run_is_refused_here_too(tmp_path):
         config["algo_config"] = [{"name": "novel"}]
     with pytest.raises(ValueError, match="transform 'novel'"):
         original(folder)
+
+
+@pytest.mark.usefixtures("patched")
+def test_transformers_sharding_is_refused():
+    with pytest.raises(ValueError, match=r"tp_plan.* mxfp4\.nn\.ColwiseParallel"):
+        Auto.from_pretrained(CHECKPOINTS / "quark", distributed_config={"tp_size": 1})

@@ -1,6 +1,9 @@
 """PEFT's adapters on quantised models."""
 
 import copy
+import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -20,8 +23,19 @@ def with_adapters(model, targets="all-linear", **options):
 
 def gradients(model):
     tokens = TOKENS.to(model.device)
-    model(tokens, labels=tokens).loss.backward()
+    torch.manual_seed(0)  # for dropout
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
     return {name: p.grad.cpu() for name, p in model.named_parameters() if p.requires_grad}
+
+
+def packed(kind, **options):
+    mxfp4.nn.quantize_model(model := exact_model(kind), **options)
+    return model
+
+
+def structure(model):
+    trained = [name for name, p in model.named_parameters() if p.requires_grad]
+    return [(name, type(module)) for name, module in model.named_modules()], trained
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -51,12 +65,190 @@ def test_existing_adapters_stay_float_and_trainable(tmp_path, options):
     torch.testing.assert_close(gradients(model), gradients(floats), rtol=1e-3, atol=1e-5)
 
 
-def test_an_adapter_cannot_be_merged_into_a_packed_weight():
-    mxfp4.nn.quantize_model(base := exact_model("llama"), activations="unquantized")
-    before = logits(model := with_adapters(base))
-    with pytest.raises(AttributeError, match="An MXFP4 weight is not a tensor"):
-        model.merge_adapter()
-    assert torch.equal(logits(model), before)
+QUERY = {"target_modules": ["q_proj"]}
+PROMPT = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 4}
+ENCODED = PROMPT | {"encoder_hidden_size": 32}
+# Each with whether it lets q_proj be quantised.
+KINDS = {
+    "biases": (peft.LoraConfig(**QUERY, bias="all"), True),
+    "own biases": (peft.LoraConfig(**QUERY, bias="lora_only"), True),
+    "dora": (peft.LoraConfig(**QUERY, use_dora=True), False),
+    "parameter": (peft.LoraConfig(target_modules=[], target_parameters=["q_proj.weight"]), False),
+    "ia3": (peft.IA3Config(**QUERY, feedforward_modules=[]), True),
+    "loha": (peft.LoHaConfig(**QUERY), True),
+    "hra": (peft.HRAConfig(**QUERY), False),
+    "norms": (peft.LNTuningConfig(target_modules=["input_layernorm"]), True),
+    "prompt": (peft.PromptTuningConfig(**PROMPT), True),
+    "p-tuning": (peft.PromptEncoderConfig(**ENCODED), True),
+    "prefix": (peft.PrefixTuningConfig(**ENCODED, prefix_projection=True), True),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_existing_adapters_of_any_kind_get_the_same_gradients(kind):
+    config, packs_query = KINDS[kind]
+    floats = peft.get_peft_model(exact_model("llama", attention_bias=True), copy.deepcopy(config))
+    model = copy.deepcopy(floats)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    report = mxfp4.nn.quantize_model(model)
+    assert any("q_proj" in name for name in report.quantized) == packs_query
+    torch.testing.assert_close(gradients(model), gradients(floats), rtol=1e-3, atol=1e-5)
+    assert all(parameter.grad is not None for parameter in trained)  # an optimiser may hold them
+
+
+def test_an_inactive_adapter_that_reads_the_weight_keeps_its_layer_in_float():
+    floats = with_adapters(exact_model("llama"), ["q_proj", "v_proj"])
+    floats.add_adapter("dora", peft.LoraConfig(**QUERY, use_dora=True, init_lora_weights=False))
+    report = mxfp4.nn.quantize_model(model := copy.deepcopy(floats))
+    assert any(name.endswith("v_proj.base_layer") for name in report.quantized)
+    for each in model, floats:
+        each.set_adapter("dora")
+    assert_answers_as(model, floats)
+
+
+def test_an_adapted_layer_whose_weight_the_model_reads_stays_in_float():
+    floats = with_adapters(exact_model("mamba", time_step_rank=32), ["dt_proj", "in_proj"])
+    report = mxfp4.nn.quantize_model(model := copy.deepcopy(floats))
+    assert any("dt_proj.base_layer" in name for name in report.skipped)
+    assert_answers_as(model, floats)
+
+
+ON_EXPERTS = {
+    "all-linear": ("qwen3_moe", {"targets": "all-linear"}),
+    "old names": ("mixtral", {"targets": ["q_proj", "w2"]}),
+    "beside a shared expert": ("qwen2_moe", {"targets": ["down_proj"]}),
+    "pattern": ("qwen3_moe", {"targets": r".*\.(q|down)_proj"}),
+    "parameter": ("gpt_oss", {"targets": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
+}
+each_adapter_on_experts = pytest.mark.parametrize(
+    ("kind", "options"), ON_EXPERTS.values(), ids=ON_EXPERTS
+)
+
+
+@each_adapter_on_experts
+def test_adapted_experts_stay_in_float_and_train(kind, options):
+    floats = with_adapters(exact_model(kind), **options)
+    report = mxfp4.nn.quantize_model(model := copy.deepcopy(floats))
+    (experts,) = (name for name in report.skipped if "experts" in name and "lora" not in name)
+    assert report.skipped[experts] == "its adapter needs its weights as floats"
+    assert report.quantized
+    torch.testing.assert_close(gradients(model), gradients(floats), rtol=1e-3, atol=1e-5)
+
+
+@each_adapter_on_experts
+def test_an_adapter_on_packed_experts_is_refused_on_every_route(tmp_path, kind, options):
+    (tuned := with_adapters(exact_model(kind), **options)).save_pretrained(tmp_path)
+    # With its targets as they were written, which is how an older PEFT saves them.
+    file = tmp_path / "adapter_config.json"
+    written = {
+        "target_modules": options["targets"],
+        "target_parameters": options.get("target_parameters"),
+    }
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / file.name).write_text(json.dumps(json.loads(file.read_text()) | written))
+
+    def config():
+        return peft.LoraConfig(**written)
+
+    model, adapted, loaded = packed(kind), with_adapters(packed(kind), ["q_proj"]), packed(kind)
+    loaded.add_adapter(peft.LoraConfig(**QUERY))
+    before = [structure(each) for each in (model, adapted, loaded)]
+    for route in (
+        lambda: peft.get_peft_model(model, config()),
+        lambda: peft.get_peft_model(model, config(), mixed=True),
+        lambda: peft.inject_adapter_in_model(config(), model),
+        lambda: peft.PeftModel.from_pretrained(model, tmp_path),
+        lambda: peft.PeftModel.from_pretrained(model, tmp_path / "old"),
+        lambda: model.add_adapter(config()),
+        lambda: model.load_adapter(str(tmp_path)),
+        lambda: adapted.add_adapter("second", config()),
+        lambda: adapted.load_adapter(tmp_path, "second"),
+        lambda: loaded.add_adapter(config(), "second"),
+        lambda: loaded.load_adapter(str(tmp_path), "second"),
+    ):
+        with pytest.raises(ValueError, match=r"0\.mlp\.experts\.\w+_proj, but MXFP4 experts"):
+            route()
+    assert [structure(each) for each in (model, adapted, loaded)] == before
+    assert list(adapted.peft_config) == list(loaded.peft_config) == ["default"]
+    model.add_adapter(peft.LoraConfig(**QUERY))
+    as_advised = packed(kind, skip=["lm_head", "experts"])
+    assert_answers_as(peft.PeftModel.from_pretrained(as_advised, tmp_path), tuned)
+
+
+IMPORTS_PEFT_LATE = """
+import sys, mxfp4
+
+model = mxfp4.from_pretrained("base")
+assert "peft" not in sys.modules
+model.load_adapter("adapter")
+"""
+
+
+def test_an_adapter_on_experts_is_refused_if_peft_is_imported_late(tmp_path):
+    packed("qwen3_moe").save_pretrained(tmp_path / "base")
+    with_adapters(exact_model("qwen3_moe")).save_pretrained(tmp_path / "adapter")
+    command = sys.executable, "-c", IMPORTS_PEFT_LATE
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "but MXFP4 experts" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"target_parameters": ["v_proj.weight"]}, r"v_proj\.weight, but MXFP4 layers"),
+        ({"modules_to_save": ["mlp"]}, r"modules_to_save holds .*mlp\.gate_proj"),
+    ],
+)
+def test_other_targets_that_need_float_weights_are_refused(options, words):
+    with pytest.raises(ValueError, match=words):
+        with_adapters(packed("llama"), ["q_proj"], **options)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_transformers_loads_an_adapter_on_dense_layers(tmp_path, kind):
+    exact_model(kind).save_pretrained(tmp_path / "float")
+    tuned = with_adapters(Auto.from_pretrained(tmp_path / "float"), ["q_proj"])
+    tuned.save_pretrained(tmp_path / "adapter")
+    (model := packed(kind)).load_adapter(str(tmp_path / "adapter"))
+    assert_answers_as(model, tuned)
+    config = mxfp4.nn.TransformersConfig()
+    assert_answers_as(Auto.from_pretrained(tmp_path / "adapter", quantization_config=config), tuned)
+
+
+@pytest.mark.parametrize("method", ["merge_adapter", "merge_and_unload"])
+def test_a_merge_into_a_packed_weight_is_refused_before_any_layer_is_merged(method):
+    model = with_adapters(packed("llama", skip=["lm_head", "q_proj"]))
+    before = structure(model), logits(model)
+    with pytest.raises(ValueError, match=r"cannot be merged .*k_proj.* on the float model"):
+        getattr(model, method)()
+    assert structure(model) == before[0]
+    assert not any(getattr(module, "merged", False) for module in model.modules())
+    assert torch.equal(logits(model), before[1])
+
+
+def test_an_adapter_on_float_layers_merges_and_saves(tmp_path):
+    model = with_adapters(packed("llama", skip=["lm_head", "q_proj"]), ["q_proj"])
+    model.merge_and_unload().save_pretrained(tmp_path)
+    assert_answers_as(
+        mxfp4.from_pretrained(tmp_path), with_adapters(exact_model("llama"), ["q_proj"])
+    )
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_model_trains_whose_fused_kernel_reads_a_weight(tmp_path, monkeypatch, is_loaded):
+    def kernel(states, *_, outproj_weight, **__):
+        return states[..., : outproj_weight.shape[1]] @ outproj_weight.T
+
+    floats, model = exact_model("mamba2"), packed("mamba2")
+    if is_loaded:
+        model.save_pretrained(tmp_path)
+        model = mxfp4.from_pretrained(tmp_path)
+    module = sys.modules[type(model).__module__]
+    monkeypatch.setattr(module, "mamba2_split_conv1d_scan_combined", kernel)
+    layer = model.backbone.layers[0].mixer.out_proj
+    model, floats = (with_adapters(each, ["in_proj"]).train() for each in (model, floats))
+    torch.testing.assert_close(gradients(model), gradients(floats), rtol=1e-3, atol=1e-5)
+    assert isinstance(layer.weight, mxfp4.PackedWeight)
 
 
 def test_transformers_trainer_accepts_a_model_that_was_quantised_while_loading(tmp_path):

@@ -1,4 +1,6 @@
+import copy
 import gc
+import sys
 import weakref
 
 import pytest
@@ -6,6 +8,7 @@ import torch
 from torch import nn
 
 import mxfp4
+from mxfp4._layers import replacement
 from mxfp4.nn import quantize_model
 
 
@@ -184,3 +187,55 @@ def test_the_share_counts_earlier_calls_and_a_small_one_warns(caplog):
     assert "Only 25%" in caplog.text
     assert quantize_model(model, activations="fp8").share == 1
     assert len(caplog.messages) == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"activations": "unquantized"},
+        {"rule": "ceil"},
+        {"rotation": "hadamard32"},
+        {"calibration": [torch.ones(64, 64)]},
+    ],
+)
+def test_a_second_call_that_could_change_nothing_is_refused(change):
+    quantize_model(model := mlp(), activations="fp8")
+    assert quantize_model(model, activations="fp8").quantized == []
+    assert quantize_model(model, **{"activations": "fp8"} | change, skip="*").quantized == []
+    with pytest.raises(ValueError, match=r"0 cannot be quantised again.*activations='fp8'"):
+        quantize_model(model, **{"activations": "fp8"} | change)
+
+
+def test_a_second_call_reports_the_layers_that_keep_another_mode():
+    quantize_model(model := mlp(), activations="fp8", skip="2")
+    report = quantize_model(model)
+    assert (report.quantized, list(report.skipped)) == (["2"], ["0"])
+    assert "MXFP4 already, with activations='fp8'" in report.skipped["0"]
+    assert (model[0].activations, model[2].activations) == ("fp8", "unquantized")
+
+
+@pytest.mark.parametrize("step", ["install", "finish", "warn_if_small"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_a_failure_after_calibration_leaves_the_model_as_it_was(monkeypatch, step, error):
+    from tests.models.hugging_face import exact_model, logits
+
+    def everything(model):
+        modules = [(name, each, set(vars(each))) for name, each in model.named_modules()]
+        hooks = [[*m._forward_pre_hooks, *m._load_state_dict_pre_hooks] for m in model.modules()]
+        flags = [parameter.requires_grad for parameter in model.parameters()]
+        return modules, hooks, flags, copy.deepcopy(model.config.to_dict())
+
+    owner = replacement if step == "install" else sys.modules["mxfp4.nn._model"]
+    original = getattr(owner, step)
+
+    def run_and_fail(*arguments):
+        original(*arguments)
+        raise error
+
+    model = exact_model("qwen2_moe")
+    expected, before = logits(model), everything(model)
+    monkeypatch.setattr(owner, step, run_and_fail)
+    with pytest.raises(error):
+        quantize_model(model, calibration=[torch.arange(256).view(4, 64) % 64])
+    assert everything(model) == before
+    assert torch.equal(logits(model), expected)

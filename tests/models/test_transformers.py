@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import runpy
 
 import pytest
 import torch
@@ -184,15 +185,6 @@ def test_an_empty_model_in_a_wrapper_keeps_its_ties():
     model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())  # as before loading
     report = mxfp4.nn.quantize_model(torch.nn.Sequential(model), skip=())
     assert report.skipped == {"0.lm_head": "its weight is tied to 0.model.embed_tokens.weight"}
-
-
-def test_quantising_part_of_a_model_says_how_to_save_it(tmp_path):
-    model = original()
-    with pytest.warns(UserWarning, match=r"quantize_model\(whole_model, skip='\*'\)"):
-        mxfp4.nn.quantize_model(model.model.layers, activations="mxfp4")
-    assert mxfp4.nn.quantize_model(model, skip="*").quantized == []
-    model.save_pretrained(tmp_path)
-    assert_same_model(mxfp4.from_pretrained(tmp_path), quantized())
 
 
 def test_the_default_mode_while_loading_is_w4a16(caplog):
@@ -387,3 +379,30 @@ def test_a_checkpoints_own_code_never_runs(tmp_path):
     with pytest.raises(ValueError, match="own code is never run"):
         mxfp4.from_pretrained(folder)
     assert not trace.exists()
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"tp_plan": "auto"}, {"tp_size": 2}, {"distributed_config": {"tp_size": 2}}]
+)
+def test_transformers_sharding_is_refused_before_it_starts(arguments):
+    with pytest.raises(ValueError, match=r"tp_plan.* mxfp4\.nn\.ColwiseParallel"):
+        mxfp4.from_pretrained(CHECKPOINTS / "quark", **arguments)
+
+
+def test_transformers_sharding_is_refused_while_quantising():
+    options = {"quantization_config": mxfp4.nn.TransformersConfig()}
+    with pytest.raises(ValueError, match=r"tp_plan.* mxfp4\.nn\.ColwiseParallel"):
+        Auto.from_pretrained(CHECKPOINTS / "bf16", distributed_config={"tp_size": 1}, **options)
+
+
+@pytest.mark.parametrize("change", ["gone", "other arguments"])
+def test_a_transformers_whose_internals_differ_is_refused_by_name(monkeypatch, change):
+    from mxfp4._integrations.transformers import internals
+
+    name = "transformers.core_model_loading.rename_source_key"
+    if change == "gone":
+        monkeypatch.delattr(name)
+    else:
+        monkeypatch.setattr(name, lambda key, steps: key)
+    with pytest.raises(ImportError, match=r"cannot work with transformers 5.*:rename_source_key"):
+        runpy.run_path(internals.__file__)

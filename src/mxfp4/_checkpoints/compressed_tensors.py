@@ -27,7 +27,7 @@ from mxfp4._core.format import BLOCK, RULE_CARRIES, Activations
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._layers.experts import Experts
 from mxfp4._layers.linear import Linear
-from mxfp4._layers.replacement import Layer, is_dense, is_experts
+from mxfp4._layers.replacement import QuantizedLayer, is_dense, is_experts
 
 METHOD = "compressed-tensors"
 
@@ -222,10 +222,10 @@ def describe(
         if not (has_experts or isinstance(module, Linear) or _looks_linear(module)):
             continue
         names = [experts_target(n) if has_experts else n for n in names_of(name)]
-        if isinstance(module, Layer):
+        if isinstance(module, QuantizedLayer):
             by_scheme[module.activations, module.rule] += names
             holder = module.down if isinstance(module, Experts) else module
-            rotated += names if holder.weight.rotation else []
+            rotated += names if holder._weight.rotation else []
         else:
             ignore += names
     ignore = list(dict.fromkeys(ignore))

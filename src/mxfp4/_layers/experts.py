@@ -171,6 +171,7 @@ class Experts(torch.nn.Module):
         dtype = getattr(experts, float_experts.DOWN).dtype
         gated = Projection(gate_up, first, dtype, True, interleaved)
         self._hold(gated, Projection(down, second, dtype, False), glu, activations, rule)
+        self.down._replaces_floats = True
         return self.train(experts.training)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -37,9 +37,13 @@ class WeightHolder(torch.nn.Module):
     _weight: PackedWeight
     _dtype = torch.bfloat16  # what the weight's type would be, were it still floats
     bias: torch.nn.Parameter | None
+    _replaces_floats = False  # if not, the model's own code made the layer
+    # mxfp4.nn sets this, since the code that knows other libraries lies above this package.
+    _guard_libraries: ClassVar[Callable[[], None]]
 
     def __init__(self) -> None:
         torch.nn.Module.__init__(self)  # and not torch.nn.Linear's, which would make a weight
+        WeightHolder._guard_libraries()
 
     def _hold(self, weight: MXFP4Tensor | PackedWeight) -> None:
         self._weight = pack(weight)
@@ -59,6 +63,9 @@ class WeightHolder(torch.nn.Module):
     @property
     def weight(self) -> PackedWeight:
         """The packed weight."""
+        return self._packed()
+
+    def _packed(self) -> PackedWeight:
         weight = self._weight
         if not self._buffers_were_swapped():
             return weight
@@ -74,7 +81,7 @@ class WeightHolder(torch.nn.Module):
 
     def _as_saved(self) -> MXFP4Tensor:
         """The weight as a state dict has it."""
-        return self.weight.unpack()
+        return self._packed().unpack()
 
     def _as_held(self, saved: MXFP4Tensor) -> PackedWeight:
         """The inverse of `_as_saved`."""
@@ -89,15 +96,16 @@ class WeightHolder(torch.nn.Module):
 
         super()._apply(sparing_bytes, recurse)  # type: ignore[no-untyped-call]
         self._dtype = fn(self._codes.new_empty(0, dtype=self._dtype)).dtype
-        self._hold(self.weight)
+        self._hold(self._packed())
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_weight": self.weight}
+        return state | {"_weight": self._packed()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
+        WeightHolder._guard_libraries()
         if "_dtype" not in state and self.bias is not None:  # as commit c10342b pickled it
             self._dtype = self.bias.dtype
         self._hold(self._weight)  # map_location may have brought it to another kind of device

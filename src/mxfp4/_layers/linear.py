@@ -53,6 +53,7 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
 
     __module__ = "mxfp4.nn"  # pickles name the public path
     _was_conv1d = False
+    _shows_floats = False  # training_readers.py sets it for the length of a call
 
     def __init__(
         self,
@@ -109,6 +110,7 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
         """A layer with this weight, and with the bias of `linear`."""
         self = cls(0, 0, False, "cpu", linear.weight.dtype, activations=activations, rule=rule)
         self._hold(weight)
+        self._replaces_floats = True
         if linear.bias is not None:
             self._hold_bias(linear.bias.detach().to(weight.device, copy=True))
         return self.train(linear.training)
@@ -116,6 +118,13 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
     def _hold(self, weight: MXFP4Tensor | PackedWeight) -> None:
         super()._hold(weight)
         self.out_features, self.in_features = weight.shape
+
+    @property
+    def weight(self) -> PackedWeight:  # type: ignore[override]
+        """The packed weight."""
+        if self._shows_floats and self.training:
+            return self._packed().unpack().dequantize(self._dtype)  # type: ignore[return-value]
+        return self._packed()
 
     def reset_parameters(self) -> None:
         raise TypeError("an MXFP4 weight is fixed; initialise the float layer, and quantise that")

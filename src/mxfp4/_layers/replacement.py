@@ -15,7 +15,7 @@ from mxfp4._layers.holder import zero_weight
 from mxfp4._layers.linear import Linear
 from mxfp4._ops.quantize import quantize
 
-Layer = Linear | Experts
+QuantizedLayer = Linear | Experts
 
 _WEIGHT_READERS = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer)
 # transformers' own spellings of torch.nn.Linear.forward.
@@ -111,17 +111,20 @@ def zero_weights(module: torch.nn.Module, rotation: Rotation | None) -> list[MXF
 
 def layer_for(
     module: torch.nn.Module, weights: Sequence[MXFP4Tensor], activations: Activations, rule: Rule
-) -> Layer:
+) -> QuantizedLayer:
     """A layer with the module's biases and gate. `weights` stand for its `float_weights`."""
     if not is_experts(module):
         layer = Linear._replacing(module, weights[0], activations, rule)
         layer._was_conv1d = is_conv1d(module)
+        bias = module._parameters.get("bias")
+        if bias is not None and bias.device == weights[0].device:
+            layer.bias = bias  # an adapter may train it, and an optimiser hold it
         return layer
     interleaved, glu = float_experts.is_interleaved(module), float_experts.gate_of(module)
     return Experts._replacing(module, weights[0], weights[1], interleaved, glu, activations, rule)
 
 
-def install(model: torch.nn.Module, name: str, layer: Layer) -> None:
+def install(model: torch.nn.Module, name: str, layer: QuantizedLayer) -> None:
     if hook := getattr(model.get_submodule(name), "_hf_hook", None):  # it brings inputs to the GPU
         from accelerate.hooks import add_hook_to_module
 

@@ -14,16 +14,6 @@ _TOWER = re.compile(
 )
 
 
-def is_adapter(model: torch.nn.Module, name: str) -> bool:
-    """Whether this module or parameter is part of what PEFT trains."""
-    module = model
-    for part in name.split("."):
-        if part == "modules_to_save" or part in getattr(module, "adapter_layer_names", ()):
-            return True
-        module = getattr(module, part)
-    return False
-
-
 def _is_router(parent: torch.nn.Module, child: str) -> bool:
     if child == "gate":  # which is also a name for half of a gated MLP
         return any("expert" in sibling for sibling in parent._modules)

@@ -10,9 +10,15 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from mxfp4._layers import roles
+from mxfp4._layers import adapters, roles
 from mxfp4._layers.holder import WeightHolder
-from mxfp4._layers.replacement import float_weights, is_dense, is_experts, why_irreplaceable
+from mxfp4._layers.replacement import (
+    QuantizedLayer,
+    float_weights,
+    is_dense,
+    is_experts,
+    why_irreplaceable,
+)
 from mxfp4._layers.weight_readers import reader_of
 
 _SMALL_SHARE = 0.5
@@ -104,7 +110,7 @@ def _is_empty(model: torch.nn.Module) -> bool:
 
 def _share(model: torch.nn.Module, chosen: list[str]) -> float:
     holders = (module for module in model.modules() if isinstance(module, WeightHolder))
-    before = sum(math.prod(each.weight.shape) * each.weight.dtype.itemsize for each in holders)
+    before = sum(math.prod(each._weight.shape) * each._dtype.itemsize for each in holders)
     now = sum(w.nbytes for name in chosen for w in float_weights(model.get_submodule(name)))
     # An empty model's ties are not made yet.
     copies = vars(model).get("all_tied_weights_keys", {}) if _is_empty(model) else {}
@@ -131,11 +137,20 @@ def _why_excluded(model: torch.nn.Module, skip: str | Iterable[str]) -> dict[str
 
 
 def _why_unwise(model: torch.nn.Module, name: str, is_default: bool) -> str | None:
-    if roles.is_adapter(model, name):
-        return "it is part of an adapter"
+    if reason := adapters.why_left(model, name):
+        return reason
     if (reader := reader_of(model, name)) is not None:
         return f"{type(reader).__name__} reads its weight directly"
     return roles.why_sensitive(model, name) if is_default else None
+
+
+def already_packed(model: torch.nn.Module, patterns: list[str]) -> dict[str, QuantizedLayer]:
+    """The MXFP4 layers that no pattern names."""
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, QuantizedLayer) and not any(_matches(name, p) for p in patterns)
+    }
 
 
 def select(model: torch.nn.Module, skip: str | Iterable[str]) -> Report:

@@ -91,3 +91,9 @@ def refuse_packed(_: torch.nn.Module, state: Mapping[str, Any], prefix: str, *ot
 
 
 refuse_packed.__module__ = "mxfp4._moved"
+
+
+def explain_if_saved_packed(module: torch.nn.Module) -> None:
+    hooks = module._load_state_dict_pre_hooks.values()
+    if not any(getattr(each, "hook", None) is refuse_packed for each in hooks):
+        module.register_load_state_dict_pre_hook(refuse_packed)  # type: ignore[no-untyped-call]

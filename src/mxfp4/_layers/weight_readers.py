@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from mxfp4._layers.adapters import is_pefts, unwrapped
+
 # What a packed weight can say of itself.
 _DESCRIPTIONS = ("dtype", "shape", "device")
 _INSPECTORS = ("isinstance", "hasattr")
@@ -83,20 +85,23 @@ def _uses_of(module: torch.nn.Module) -> tuple[_Use, ...]:
     return _uses_of_class(kind)
 
 
-def _can_happen(module: torch.nn.Module, use: _Use) -> bool:
-    # Fused training kernels, as in Mamba, are no reason to leave a layer.
-    return not any(
-        flag == "training" or getattr(module, flag, None) is False for flag in use.guards
+def _can_happen(module: torch.nn.Module, use: _Use, in_training: bool) -> bool:
+    return all(
+        in_training if flag == "training" else getattr(module, flag, None) is not False
+        for flag in use.guards
     )
 
 
-def reader_of(model: torch.nn.Module, name: str) -> torch.nn.Module | None:
-    """A module whose `forward` computes with this layer's weight, if there is one."""
+def reader_of(
+    model: torch.nn.Module, name: str, in_training: bool = False
+) -> torch.nn.Module | None:
+    """A module whose `forward` computes with this layer's weight, in inference or in training."""
     parts, module = name.split("."), model
     for depth, part in enumerate(parts):
-        path = ".".join(["self", *parts[depth:]])
-        for use in _uses_of(module):
-            if use.is_read and fnmatchcase(path, use.path) and _can_happen(module, use):
+        path = unwrapped(".".join(["self", *parts[depth:]]))  # PEFT's wrapper passes `weight` on
+        for use in () if is_pefts(module) else _uses_of(module):
+            is_read = use.is_read and fnmatchcase(path, use.path)
+            if is_read and _can_happen(module, use, in_training):
                 return module
         module = module.get_submodule(part)
     return None

@@ -2,9 +2,13 @@
 
 from typing import TYPE_CHECKING
 
+from mxfp4._integrations.guards import guard_libraries as _guard_libraries
+from mxfp4._layers import holder as _holder
 from mxfp4._layers.experts import Experts
 from mxfp4._layers.linear import Linear
 from mxfp4.nn._model import quantize_model
+
+_holder.WeightHolder._guard_libraries = _guard_libraries
 
 if TYPE_CHECKING:
     from mxfp4._integrations.transformers.quantizer import TransformersConfig as TransformersConfig

@@ -1,6 +1,7 @@
 """Quantises a whole model in place."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -8,10 +9,34 @@ import torch
 from mxfp4._calibration.grid import Mode
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
-from mxfp4._integrations.quantized_models import finish
+from mxfp4._integrations.quantized_models import finish, restored_on_failure
+from mxfp4._layers.experts import Experts
 from mxfp4._layers.linear import check_options
 from mxfp4._layers.replacement import float_weights, quantize_weight, replace_layer
-from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, select, warn_if_small
+from mxfp4._layers.selection import (
+    DEFAULT_SKIP,
+    Report,
+    already_packed,
+    as_patterns,
+    select,
+    warn_if_small,
+)
+
+
+def _conflicts(
+    model: torch.nn.Module, patterns: list[str], mode: Mode, is_calibrated: bool
+) -> dict[str, str]:
+    """For each MXFP4 layer that is not as this call asks, the reason."""
+    reasons = {}
+    for name, layer in already_packed(model, patterns).items():
+        rotation = (layer.down if isinstance(layer, Experts) else layer)._weight.rotation
+        is_alike = mode.rule in ("even", layer.rule) and mode.rotation in (None, rotation)
+        if is_calibrated or not is_alike or mode.activations != layer.activations:
+            reasons[name] = (
+                f"it is MXFP4 already, with activations={layer.activations!r}, "
+                f"rule={layer.rule!r} and rotation={rotation!r}"
+            )
+    return reasons
 
 
 def quantize_model(
@@ -25,7 +50,8 @@ def quantize_model(
 ) -> Report:
     """Replaces the model's linear layers and experts, and reports those that it leaves alone.
 
-    The model's parameters stop requiring gradients, except for those of PEFT adapters.
+    The model's parameters stop requiring gradients, unless it has PEFT adapters. Layers that are
+    MXFP4 already keep their settings, so calls with different `skip` can mix modes.
 
     Args:
         model: any module, on any device, "meta" included.
@@ -45,21 +71,32 @@ def quantize_model(
         )
     check_options(activations, rule, rotation)
     patterns = as_patterns(skip)
-    report = select(model, patterns)
-    if calibration is not None and report.quantized:
-        from mxfp4._calibration.model import calibrate  # it brings in rich
+    report, mode = select(model, patterns), Mode(activations, rule, rotation)
+    conflicts = _conflicts(model, patterns, mode, calibration is not None)
+    if conflicts and not report.quantized:
+        name, reason = next(iter(conflicts.items()))
+        raise ValueError(
+            f"no layer is left to quantise, and {name} cannot be quantised again: {reason}. To "
+            "change the mode, set each layer's `activations`; for anything else, start from the "
+            "float model"
+        )
+    report.skipped.update(conflicts)
+    with ExitStack() as stack:
+        if calibration is not None and report.quantized:
+            from mxfp4._calibration.model import calibrate  # it brings in rich
 
-        outcome = calibrate(model, report.quantized, calibration, Mode(activations, rule, rotation))
-        outcome.install(model)
-        report = outcome.report(report)
-    else:
-        for name in report.quantized:
-            floats = float_weights(model.get_submodule(name))
-            weights = [quantize_weight(each, rule, rotation) for each in floats]
-            replace_layer(model, name, weights, activations, rule)
-    finish(model)
-    if "*" not in patterns:  # which only brings a config up to date
-        warn_if_small(report)
+            stack.enter_context(restored_on_failure(model))
+            outcome = calibrate(model, report.quantized, calibration, mode)
+            outcome.install(model)
+            report = outcome.report(report)
+        else:  # each float layer is freed as it is replaced, so this cannot be undone
+            for name in report.quantized:
+                floats = float_weights(model.get_submodule(name))
+                weights = [quantize_weight(each, rule, rotation) for each in floats]
+                replace_layer(model, name, weights, activations, rule)
+        finish(model)
+        if "*" not in patterns:  # which only brings a config up to date
+            warn_if_small(report)
     return report
 
 

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.quantizers.auto import register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4._checkpoints.files import CheckpointError, StoredWeight
 from mxfp4._checkpoints.schemes import unsupported
@@ -16,8 +14,18 @@ from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._core.text import printable
 from mxfp4._integrations.quantized_models import finish
+from mxfp4._integrations.transformers.internals import (
+    QuantizationConfigMixin,
+    mark_initialized,
+    register_quantizer,
+    swap_ignored_keys,
+)
 from mxfp4._integrations.transformers.plan import make_plan
-from mxfp4._integrations.transformers.quantizer import ELEMENT_BYTES, refuse_offloading
+from mxfp4._integrations.transformers.quantizer import (
+    ELEMENT_BYTES,
+    refuse_offloading,
+    refuse_sharding,
+)
 from mxfp4._integrations.transformers.saving import Saver
 from mxfp4._integrations.transformers.source import Source
 from mxfp4._layers.replacement import install, layer_for
@@ -38,7 +46,7 @@ class CheckpointConfig(QuantizationConfigMixin):
         self.folder, self.activations, self.device = folder, activations, device
 
 
-class _Vacancy:
+class _HiddenParameter:
     """Hides a parameter from transformers' loader, but has it set aside this many bytes."""
 
     def __init__(self, model: Any, name: str, nbytes: int) -> None:
@@ -48,8 +56,8 @@ class _Vacancy:
         self.is_buffer = self.name in self.module._buffers
         delattr(self.module, self.name)
         # The model's initialiser may still look for it.
-        stand_in: Any = self.empty.detach()
-        stand_in._is_hf_initialized = True
+        stand_in = self.empty.detach()
+        mark_initialized(stand_in)
         vars(self.module)[self.name] = stand_in
         room = torch.empty(nbytes, dtype=torch.uint8, device="meta")
         self.module.register_buffer(self.room, room, persistent=False)
@@ -81,6 +89,7 @@ class _Loader(Saver):
         refuse_offloading(device_map)
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
+        refuse_sharding(getattr(model.config, "distributed_config", None))
         config, files = self.quantization_config, [*map(Path, kwargs["checkpoint_files"] or ())]
         # transformers has made "meta" the default, which would void what is read or imported now.
         with torch.device("cpu"):
@@ -96,10 +105,9 @@ class _Loader(Saver):
                 del model.all_tied_weights_keys[copy]
             elif original in sizes:
                 raise unsupported(self._source.folder, f"{original!r}: it is quantised and tied")
-        self._vacancies = {name: _Vacancy(model, name, size) for name, size in sizes.items()}
+        self._hidden = {name: _HiddenParameter(model, name, size) for name, size in sizes.items()}
         # The plan has accounted for every tensor that transformers has no place for.
-        self._ignored = model._keys_to_ignore_on_load_unexpected
-        model._keys_to_ignore_on_load_unexpected = {".*"}
+        self._ignored = swap_ignored_keys(model, {".*"})
 
     def _checked(self, name: str, shape: torch.Size, expected: tuple[int, ...]) -> None:
         if shape != expected:
@@ -126,11 +134,11 @@ class _Loader(Saver):
         return values
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:
-        devices = {name: vacancy.close() for name, vacancy in self._vacancies.items()}
+        devices = {name: hidden.close() for name, hidden in self._hidden.items()}
         if self.quantization_config.device:
             devices = dict.fromkeys(devices, torch.device(self.quantization_config.device))
         for name in self._plan.floats:
-            self._vacancies[name].fill(self._read_floats(name).to(devices[name]))
+            self._hidden[name].fill(self._read_floats(name).to(devices[name]))
         layers = {}
         for name, (parameters, scheme, rotation) in self._plan.layers.items():
             weights = [self._read_packed(each, rotation).to(devices[each]) for each in parameters]
@@ -142,7 +150,7 @@ class _Loader(Saver):
         for note in self._plan.notes:
             logging.getLogger("mxfp4").warning("%s %s", printable(self._source.folder), note)
         # From here on it is as if `quantize_model` had made it.
-        model._keys_to_ignore_on_load_unexpected = self._ignored
+        swap_ignored_keys(model, self._ignored)
         del model.hf_quantizer, model.config.quantization_config
-        del self._source, self._plan, self._vacancies
+        del self._source, self._plan, self._hidden
         finish(model)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
-
 from mxfp4._checkpoints import compressed_tensors, published, quark
+from mxfp4._integrations.transformers.internals import AUTO_QUANTIZATION_CONFIG_MAPPING
 from mxfp4._integrations.transformers.loader import CheckpointConfig
 
 _IS_OURS: dict[str, Callable[[Mapping[str, Any]], bool]] = {

@@ -13,6 +13,7 @@ from mxfp4._core.format import Activations
 from mxfp4._integrations.transformers.config import read_config
 from mxfp4._integrations.transformers.loader import CheckpointConfig
 from mxfp4._integrations.transformers.plan import check_settings
+from mxfp4._integrations.transformers.quantizer import refuse_sharding
 from mxfp4._integrations.transformers.source import Source
 
 _GENERATION_CONFIG = "generation_config.json"
@@ -45,6 +46,8 @@ def load_model(
     **arguments: Any,
 ) -> Any:
     """transformers is not handed the folder, so it reads no pickle and runs no remote code."""
+    for name in "tp_plan", "tp_size", "distributed_config":  # before any process group is started
+        refuse_sharding(arguments.get(name))
     check_settings(source)
     config = read_config(source.config_file, source.settings)
     for key in [key for key in arguments if hasattr(config, key)]:  # as it does with a folder

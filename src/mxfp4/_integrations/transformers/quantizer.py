@@ -5,15 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import ConversionOps
-from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.utils import logging
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4._core.format import BLOCK, BLOCK_BYTES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._integrations.quantized_models import finish
+from mxfp4._integrations.transformers.internals import (
+    ConversionOps,
+    QuantizationConfigMixin,
+    register_quantization_config,
+    register_quantizer,
+)
 from mxfp4._integrations.transformers.saving import METHOD, Saver
 from mxfp4._layers.linear import check_options
 from mxfp4._layers.replacement import (
@@ -32,6 +35,16 @@ def refuse_offloading(device_map: object) -> None:
     places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise ValueError("MXFP4 layers cannot be offloaded; use only GPUs, or only the CPU")
+
+
+def refuse_sharding(distributed_config: object) -> None:
+    """transformers would shard the float layers, and ours would then take their place whole."""
+    if distributed_config is not None:
+        raise ValueError(
+            "MXFP4 layers cannot be loaded with tp_plan, tp_size or distributed_config. Load the "
+            "model without them, and shard it with mxfp4.nn.ColwiseParallel and RowwiseParallel; "
+            'or spread its layers with device_map="auto"; or serve it with vLLM'
+        )
 
 
 @register_quantization_config(METHOD)
@@ -111,6 +124,7 @@ class _Quantizer(Saver):
         refuse_offloading(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        refuse_sharding(getattr(model.config, "distributed_config", None))
         config = self.quantization_config
         self._report = select(model, config.skip)
         self._operation = _Quantize(config, model, self._report.quantized)

@@ -15,7 +15,7 @@ from mxfp4._core.experts import separate
 from mxfp4._core.format import NAN_SCALE, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._integrations.transformers.saving import Layout
+from mxfp4._integrations.transformers.saving import StoredForm
 from mxfp4._integrations.transformers.source import Source
 from mxfp4._integrations.transformers.supplies import Supply
 from mxfp4._layers import state
@@ -104,7 +104,7 @@ class Rewriter:
         for layer in report.quantized:
             weights = zero_weights(model.get_submodule(layer), options.rotation)
             replace_layer(model, layer, weights, options.activations, options.rule)
-        self.layout = Layout(model, [step for step in source.steps if step.was_used()])
+        self.layout = StoredForm(model, [step for step in source.steps if step.was_used()])
 
     def _add_weight(self, layer: str, name: str, module: torch.nn.Module) -> None:
         supply = self.source.supplies[f"{layer}.{name}"]

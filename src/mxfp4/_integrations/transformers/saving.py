@@ -6,25 +6,30 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, rename_source_key
-from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxfp4._checkpoints import compressed_tensors, experts, published
 from mxfp4._checkpoints.files import layer_of
+from mxfp4._integrations.quantized_models import forget
+from mxfp4._integrations.transformers.internals import (
+    HfQuantizer,
+    QuantizationConfigMixin,
+    get_model_conversion_mapping,
+    rename_source_key,
+    set_steps_to_undo,
+    steps_to_undo,
+)
 from mxfp4._integrations.transformers.supplies import converters_in, renamings_in
-from mxfp4._layers import state
+from mxfp4._layers import adapters, state
 from mxfp4._layers.experts import Experts
 from mxfp4._layers.float_experts import GATE_UP
-from mxfp4._layers.linear import Linear
-from mxfp4._layers.replacement import is_experts
+from mxfp4._layers.linear import Linear, check_options
+from mxfp4._layers.replacement import QuantizedLayer, is_experts
 
 # transformers has taken "mxfp4" for gpt-oss.
 METHOD = "mxfp4-linear"
 
 
-def _layers(model: Any, kind: type) -> dict[str, Any]:
+def _layers(model: Any, kind: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
 
 
@@ -32,7 +37,7 @@ def _reverse(step: Any) -> Any:
     return copy.deepcopy(step).reverse_transform()  # which rewrites its own step's patterns
 
 
-class Layout:
+class StoredForm:
     """How a quantised model is stored. `steps` are those of transformers' that a save undoes."""
 
     def __init__(self, model: Any, steps: Sequence[Any]) -> None:
@@ -88,14 +93,14 @@ class Saver(HfQuantizer):
     __module__ = "mxfp4._moved"
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
-        layout = Layout(model, ())  # transformers undoes its renamings afterwards
-        if not layout.experts:
+        form = StoredForm(model, ())  # transformers undoes its renamings afterwards
+        if not form.experts:
             return None, {}
         tensors = model.state_dict()
-        for name in layout.experts:
+        for name in form.experts:
             keys = [key for key in tensors if key.startswith(f"{name}.")]
             own = {key.removeprefix(f"{name}."): tensors.pop(key) for key in keys}
-            tensors |= layout.expert_tensors(name, name, own)
+            tensors |= form.expert_tensors(name, name, own)
         return tensors, {}
 
     def is_serializable(self) -> bool:
@@ -110,47 +115,47 @@ class Saver(HfQuantizer):
         return True
 
 
-def _steps_to_undo(model: Any) -> list[Any]:
-    """As `save_pretrained` chooses them: those that loading took, or else the usual ones."""
-    if (steps := getattr(model, "_weight_conversions", None)) is not None:
-        return list(steps)
-    usual = get_model_conversion_mapping(model, add_legacy=False)
-    return [step for step in usual if not isinstance(step, PrefixChange)]
-
-
 def _keep_layers_apart(model: Any, steps: list[Any]) -> None:
     """A layer that was split from a fused one may now differ from its fellows in form."""
     keys = [f"{name}.{key}" for name in _layers(model, Linear) for key in ("weight", state.CODES)]
     undo = {step: _reverse(step) for step in converters_in(steps)}
     fusing = [s for s, back in undo.items() if any(back.rename_source_key(k)[1] for k in keys)]
     if fusing:
-        model._weight_conversions = [step for step in steps if step not in fusing]
+        set_steps_to_undo(model, [step for step in steps if step not in fusing])
 
 
-def _names_of(layout: Layout, prefix: str, module: str) -> list[str]:
-    module = module.replace(".base_layer", "")  # as it will be without PEFT's wrapper
-    names = dict.fromkeys((module, layout.stored_name(module)))
+def _names_of(form: StoredForm, prefix: str, module: str) -> list[str]:
+    module = adapters.unwrapped(module)
+    names = dict.fromkeys((module, form.stored_name(module)))
     return [*names, *(f"{prefix}.{name}" for name in names if prefix)]
 
 
-def prepare_to_save(model: Any) -> None:
+def record(model: Any) -> None:
     """Records in the config what the model now holds."""
-    steps = _steps_to_undo(model)
+    steps = steps_to_undo(model)
     _keep_layers_apart(model, steps)
-    layout = Layout(model, steps)
+    form = StoredForm(model, steps)
     # A base model shares its config with any model that adds a head, and either may be saved.
     is_base = model.base_model is model and not hasattr(model, "lm_head")
     prefix = model.base_model_prefix if is_base else ""
-    names_of = partial(_names_of, layout, prefix)
-    model.config.quantization_config = layout.describe(names_of, ["lm_head"] if prefix else [])
-    if layout.experts and not isinstance(getattr(model, "hf_quantizer", None), Saver):
+    names_of = partial(_names_of, form, prefix)
+    model.config.quantization_config = form.describe(names_of, ["lm_head"] if prefix else [])
+    if form.experts and not isinstance(getattr(model, "hf_quantizer", None), Saver):
         method: Any = METHOD
         model.hf_quantizer = Saver(QuantizationConfigMixin(method))
 
 
-def forget(model: Any) -> None:
-    """For a model that has no MXFP4 layers, but may have had."""
-    recorded = getattr(model.config, "quantization_config", None)
-    if isinstance(recorded, dict) and compressed_tensors.EXTENSION in recorded:
-        del model.config.quantization_config
-        vars(model).pop("hf_quantizer", None)
+def before_saving(model: Any, *_: object, **__: object) -> None:
+    """Layers may have been put in, or given another mode, since the config was last written."""
+    for name, layer in _layers(model, QuantizedLayer).items():
+        check_options(layer.activations, layer.rule, None)
+        if len(getattr(layer, "_bounds", ())) > 1:
+            raise ValueError(
+                f"{name} holds only this rank's shard, so the checkpoint would not load; call "
+                "save_pretrained before parallelize_module"
+            )
+    # An inner model that was quantised by itself has a record in its own part of the config.
+    for inner in model.modules():
+        if getattr(inner, "config", model.config) is not model.config:
+            forget(inner)
+    record(model)
