@@ -52,4 +52,6 @@ def test_the_head_can_still_be_quantised_later():
 def test_a_hook_of_the_users_still_keeps_the_head_in_float():
     model = quantized()
     model.lm_head.register_forward_pre_hook(lambda module, inputs: None)
-    assert "hooks" in mxfp4.nn.quantize_model(model, skip=()).skipped["lm_head"]
+    assert (
+        "hooks" in mxfp4.nn.quantize_model(model, activations="mxfp4", skip=()).skipped["lm_head"]
+    )

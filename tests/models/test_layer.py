@@ -209,3 +209,41 @@ def test_saved_rotated_weights_and_layers_open(device):
     for weight in saved["tensor"], saved["packed"], layer.weight:
         assert weight.rotation == "hadamard32"
         assert_same_bytes(mxfp4.pack(weight).unpack(), mxfp4.MXFP4Tensor(codes, scales))
+
+
+def scaled_layer(seed):
+    torch.manual_seed(seed)
+    layer = mxfp4.nn.Linear.from_float(torch.nn.Linear(64, 8), rotation="hadamard32")
+    layer.pre_quant_scale = torch.rand(64).bfloat16()
+    return layer.requires_grad_(False)
+
+
+def test_a_pre_quant_scale_multiplies_the_input():
+    layer, x = scaled_layer(0), torch.randn(3, 64)
+    expected = mxfp4.linear(x * layer.pre_quant_scale, layer.weight, layer.bias)
+    assert torch.equal(layer(x), expected)
+    assert torch.equal(torch.compile(layer, backend="eager", fullgraph=True)(x), expected)
+    assert torch.equal(copy.deepcopy(layer)(x), expected)
+    assert layer(x.half()).dtype == torch.float16
+    with pytest.raises(ValueError, match=r"must be \[\.\.\., 64\]"):
+        layer(x[:, :1])
+
+
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_pre_quant_scale_is_loaded_and_cleared_with_its_weight(assign):
+    first, second, plain = (scaled_layer(seed) for seed in range(3))
+    plain.pre_quant_scale = None
+    layer, x = mxfp4.nn.Linear(64, 8, rotation="hadamard32"), torch.randn(3, 64)
+    for source in first, second, plain, first:
+        layer.load_state_dict(source.state_dict(), assign=assign)
+        layer.load_state_dict({}, strict=False)
+        assert torch.equal(layer(x), source(x))
+    state = second.state_dict()
+    for bad in (
+        {"pre_quant_scale": state["pre_quant_scale"]},
+        state | {"pre_quant_scale": torch.ones(32)},
+        state | {"weight_scale": state["weight_scale"][:4]},
+    ):
+        with pytest.raises(RuntimeError, match="the layer: "):
+            layer.load_state_dict(bad, strict=False, assign=assign)
+        assert torch.equal(layer(x), first(x))

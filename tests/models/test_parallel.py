@@ -59,6 +59,13 @@ def planned_epilogues(action):
     return list(epilogues)
 
 
+def scaled(device):
+    model = MLP(device)
+    for layer in model.gate, model.up, model.down:
+        layer.pre_quant_scale = torch.linspace(0.25, 1, layer.in_features, device=device)
+    return model
+
+
 def run_cases(mesh, rank, device):
     from torch.distributed.tensor.parallel import parallelize_module
 
@@ -81,6 +88,7 @@ def run_cases(mesh, rank, device):
         mode: sharded(MLP(device, rank, **options))(inputs(device))
         for mode, options in MODES.items()
     }
+    results["scaled"] = sharded(scaled(device) if rank == 0 else MLP(device))(inputs(device))
     model = sharded(MLP(device), src_data_rank=None)
     empty = sharded(MLP("meta"))
     empty.load_state_dict(model.state_dict(), assign=True)
@@ -179,3 +187,7 @@ def test_shards_are_whole_blocks_of_the_same_bytes(ranks, device, layer, axis):
 )
 def test_what_cannot_be_sharded(ranks, case, words):
     assert all(words in rank[case] for rank in ranks)
+
+
+def test_the_source_ranks_pre_quant_scales_are_shared_out(ranks, device):
+    assert_every_rank_gives(ranks, "scaled", scaled(device)(inputs(device)))

@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
+from mxfp4._layers import state
 from mxfp4._layers.holder import WeightHolder, zero_weight
 from mxfp4._ops import checks, dispatched
 from mxfp4._ops.linear import linear
@@ -34,11 +35,22 @@ def autocast(x: Tensor) -> Tensor:
     return x
 
 
+def _scaled(x: Tensor, scale: Tensor) -> Tensor:
+    # Broadcasting would hide a wrong width, and a quantised x can no longer be scaled.
+    checks.check_floats("x", x)
+    if x.shape[-1:] != scale.shape:
+        raise ValueError(f"x has shape {tuple(x.shape)}, but must be [..., {len(scale)}]")
+    return x * scale.to(x.dtype)
+
+
 # As a torch.nn.Linear, it is a layer that PEFT and the like will wrap.
 class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
     """`torch.nn.Linear` with an MXFP4 weight, which is fixed.
 
     A new layer is all zeros, ready for `load_state_dict`. `from_float` quantises an existing one.
+
+    Calibration may give it a `pre_quant_scale` [K]. The input is then multiplied by that first, and
+    the weight has been divided by it.
 
     Args:
         in_features: K, a multiple of 32.
@@ -52,6 +64,7 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
     """
 
     __module__ = "mxfp4.nn"  # pickles name the public path
+    pre_quant_scale: Tensor | None
     _was_conv1d = False
     _shows_floats = False  # training_readers.py sets it for the length of a call
 
@@ -118,12 +131,36 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
     def _hold(self, weight: MXFP4Tensor | PackedWeight) -> None:
         super()._hold(weight)
         self.out_features, self.in_features = weight.shape
+        if state.PRE_QUANT_SCALE not in self._buffers:
+            self.register_buffer(state.PRE_QUANT_SCALE, None)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
+        metadata, *_, errors = others
+        try:
+            scale = state.read_pre_quant_scale(state_dict, prefix, self.in_features)
+        except ValueError as error:
+            errors.append(f"{prefix.rstrip('.') or 'the layer'}: {error}")
+            return
+        # The scale belongs to the weight, so it is replaced or cleared only along with that.
+        key, held, earlier = prefix + state.PRE_QUANT_SCALE, self.pre_quant_scale, len(errors)
+        self.pre_quant_scale = None
+        rest = {name: value for name, value in state_dict.items() if name != key}
+        super()._load_from_state_dict(rest, prefix, *others)
+        if len(errors) > earlier or prefix + state.CODES not in state_dict:
+            self.pre_quant_scale = held
+        elif scale is None or metadata.get("assign_to_params_buffers"):
+            self.pre_quant_scale = scale
+        elif held is None:
+            self.pre_quant_scale = scale.to(self._codes.device, copy=True)
+        else:
+            self.pre_quant_scale = held.copy_(scale)  # captured graphs hold its address
 
     @property
     def weight(self) -> PackedWeight:  # type: ignore[override]
         """The packed weight."""
         if self._shows_floats and self.training:
-            return self._packed().unpack().dequantize(self._dtype)  # type: ignore[return-value]
+            floats, scale = self._packed().unpack().dequantize(self._dtype), self.pre_quant_scale
+            return floats if scale is None else floats * scale.to(floats.dtype)  # type: ignore[return-value]
         return self._packed()
 
     def reset_parameters(self) -> None:
@@ -140,6 +177,8 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
     def _multiply(self, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
         if _is_any_autocast_enabled():
             x = autocast(x)
+        if (scale := self._buffers["pre_quant_scale"]) is not None:
+            x = _scaled(x, scale)
         if is_dynamo_compiling() or self._buffers_were_swapped():
             # Traced as buffers, or CUDA graphs would copy the weight in before every replay.
             storage = self._codes, self._scales

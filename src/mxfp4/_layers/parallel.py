@@ -14,7 +14,7 @@ its part of the input exactly as one process would.
 """
 
 import itertools
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -117,10 +117,17 @@ class _Style(ParallelStyle):
 
         if not module._codes.is_meta:
             module.to(device_mesh.device_type)
-        weight, bias = module.weight.unpack(), module.bias
+        weight, bias, scale = module.weight.unpack(), module.bias, module.pre_quant_scale
         if self.src_data_rank is not None and not weight.codes.is_meta:
+            source: Any = {"group": device_mesh.get_group(), "group_src": self.src_data_rank}
             for tensor in weight.codes, weight.scales, *([] if bias is None else [bias.data]):
-                dist.broadcast(tensor, group=device_mesh.get_group(), group_src=self.src_data_rank)
+                dist.broadcast(tensor, **source)
+            box = [None if scale is None else scale.cpu()]  # the source alone may have one
+            dist.broadcast_object_list(box, **source)
+            scale = None if box[0] is None else box[0].to(weight.device)
+        if scale is not None and self._shard_type is _RowShard:
+            scale = scale[parts[rank]].clone()
+        module.pre_quant_scale = scale
         codes, scales, own_bias = self._cut(weight, bias, parts[rank])
         module._hold(MXFP4Tensor(codes, scales, rotation=weight.rotation))
         module._hold_bias(None if own_bias is None else own_bias.clone())

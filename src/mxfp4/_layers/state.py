@@ -3,8 +3,9 @@
     weight_packed              uint8 [N, K/2]      plain codes
     weight_scale               uint8 [N, K/32]     plain scales
     hadamard32_input.weight    float32 [32, 32]    H; present only if the weight is rotated
+    pre_quant_scale            float [K]           the input's factors; only if the layer has them
 
-Experts have one such weight for each product, with E as a further first dimension.
+Experts have one such weight for each product, with E as a further first dimension, and no factors.
 
 safetensors drops a state dict's version, so a later format must also use other names.
 """
@@ -22,6 +23,7 @@ VERSION = 1
 CODES = "weight_packed"
 SCALES = "weight_scale"
 ROTATION = f"{HADAMARD}_input.weight"
+PRE_QUANT_SCALE = "pre_quant_scale"
 KEYS = (CODES, SCALES, ROTATION)
 
 
@@ -77,6 +79,16 @@ def read(
             f"{rotation!r}; make the layer with rotation={weight.rotation!r}"
         )
     return weight
+
+
+def read_pre_quant_scale(state: Mapping[str, Any], prefix: str, features: int) -> Tensor | None:
+    if (scale := state.get(prefix + PRE_QUANT_SCALE)) is None:
+        return None
+    if prefix + CODES not in state:
+        raise ValueError(f"{PRE_QUANT_SCALE!r} must be loaded together with {CODES!r}")
+    if not (isinstance(scale, Tensor) and scale.is_floating_point() and scale.shape == (features,)):
+        raise ValueError(f"{PRE_QUANT_SCALE!r} must be a float tensor of shape [{features}]")
+    return scale.detach()
 
 
 def refuse_packed(_: torch.nn.Module, state: Mapping[str, Any], prefix: str, *others: Any) -> None:
