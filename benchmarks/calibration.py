@@ -56,7 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
     expected, *others = (m.to(device)(held_out).logits.float() for m in (original, plain, model))
     before, after = ((each - expected).norm() / expected.norm() for each in others)
     print(f"Error in the logits: {before:.1%} rounded to nearest, {after:.1%} calibrated")
-    if not after < before:
+    if not after < 0.95 * before:  # calibration falls back on nearest, where that is better
         raise SystemExit("calibration did not beat rounding to nearest")
 
 

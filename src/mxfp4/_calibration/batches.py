@@ -3,110 +3,77 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.nn import Module
+from torch.utils._pytree import tree_leaves, tree_map
 
 # Batches of token ids are cut into pieces of about this size, which bounds activations and logits.
 _PIECE_TOKENS = 1024
-_PROBE_TOKENS = 64
-_MASK = "attention_mask"
+_IGNORED_LABEL = -100
+_ADVICE = "pass the model's inputs, such as [tokenizer(text, return_tensors='pt'), ...]"
 
 
-def first_tensor(tree: object) -> Tensor | None:
-    return next((leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)), None)
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def with_first_tensor(tree: Any, tensor: Tensor) -> Any:
-    leaves, structure = tree_flatten(tree)
-    leaves[next(i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor))] = tensor
-    return tree_unflatten(leaves, structure)
+def working(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy on the device, in float32 if it is floating."""
+    dtype = torch.float32 if tensor.is_floating_point() else None
+    return tensor.detach().to(device, dtype, copy=True)
 
 
-def working(tensor: Tensor, device: torch.device, copies: bool = False) -> Tensor:
-    """On the device, and in float32 if it is floating."""
-    return tensor.to(device, torch.float32 if tensor.is_floating_point() else None, copy=copies)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Call:
-    """A module's arguments. The first tensor among them is taken to be the hidden state."""
+    """A module's arguments."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @property
-    def hidden(self) -> Tensor:
-        tensor = first_tensor((self.args, self.kwargs))
-        if tensor is None:
-            raise ValueError("a module was called without any tensor")
-        return tensor
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((self.args, self.kwargs))
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> Call:
-        """With each tensor changed, and with copies of what a module may write in, like a cache."""
+    @property
+    def hidden(self) -> Tensor:
+        """The first tensor, which is the hidden state if the module has one."""
+        return next(iter(self.tensors), torch.empty(0))
+
+    def copy(self, copy_tensor: Callable[[Tensor], Tensor] = torch.clone) -> Call:
+        """One that a module may write in, be it in a tensor or in a cache, leaving this one be."""
 
         def leaf(value: object) -> object:
             if isinstance(value, Tensor):
-                return change(value)
+                return copy_tensor(value)
             return value if callable(value) else copy.deepcopy(value)
 
         return Call(*tree_map(leaf, (self.args, self.kwargs)))
 
-    def given(self, hidden: Tensor) -> Call:
-        return Call(*with_first_tensor((self.args, self.kwargs), hidden))
-
-    def run(self, module: torch.nn.Module) -> Any:
-        """Leaves the arguments fit for another call."""
-        call = self.map(lambda tensor: tensor).given(self.hidden.clone())
-        return module(*call.args, **call.kwargs)
-
-    def hidden_after(self, module: torch.nn.Module) -> Tensor:
-        hidden = first_tensor(self.run(module))
-        if hidden is None:
-            raise ValueError(f"{type(module).__name__} returns no tensor")
-        return hidden
-
-    def matches(self, other: Call) -> bool:
-        """Whether all but the hidden state is known to be the same."""
-        ours, structure = tree_flatten((self.args, self.kwargs))
-        theirs, other_structure = tree_flatten((other.args, other.kwargs))
-        return structure == other_structure and all(
-            isinstance(b, Tensor) and (a is self.hidden or torch.equal(a, b))
-            if isinstance(a, Tensor)
-            else not isinstance(b, Tensor) and a == b
-            for a, b in zip(ours, theirs, strict=True)
-        )
+    def run(self, module: Module) -> Any:
+        return module(*self.args, **self.kwargs)
 
 
-class Batch(Call):
-    """The arguments of the whole model."""
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """A call of the whole model."""
 
-    @property
-    def _is_text(self) -> bool:
-        tensors = [t for t in tree_leaves((self.args, self.kwargs)) if isinstance(t, Tensor)]
-        same = all(tensor.shape == self.hidden.shape for tensor in tensors)
-        return same and self.hidden.ndim == 2 and not self.hidden.is_floating_point()
-
-    @property
-    def tokens(self) -> int:
-        """With any padding."""
-        hidden = self.hidden
-        return hidden.numel() // (hidden.shape[-1] if hidden.is_floating_point() else 1)
-
-    @property
-    def unpadded_tokens(self) -> int:
-        kept = self.unpadded(self.tokens)
-        return self.tokens if kept is None else int(kept.sum())
+    call: Call
+    number: int  # among those that the caller gave
+    tokens: int  # without any padding
+    masks: list[Tensor]  # true for each token that is not padding. A decoder has its own
 
     def unpadded(self, rows: int) -> Tensor | None:
         """Which of a layer's input rows are not padding, if there is a mask for as many."""
-        mask = self.kwargs.get(_MASK)
-        fits = isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel() == rows
-        return mask.flatten() != 0 if fits and mask is not None and not mask.all() else None
+        masks = [mask.flatten() for mask in self.masks if mask.numel() == rows]
+        return None if not masks or (kept := torch.stack(masks).any(0)).all() else kept
 
     def rows(self, tensor: Tensor) -> Tensor:
         """As [tokens, width], without the padding."""
@@ -114,49 +81,88 @@ class Batch(Call):
         kept = self.unpadded(len(rows))
         return rows if kept is None else rows[kept]
 
-    def _part(self, *index: slice) -> Batch:
-        part = self.map(lambda tensor: tensor[index])
-        return Batch(part.args, part.kwargs)
-
-    def pieces(self) -> list[Batch]:
-        if not self._is_text:
-            return [self]
-        count, length = self.hidden.shape
-        step = max(1, _PIECE_TOKENS // length)
-        return [self._part(slice(start, start + step)) for start in range(0, count, step)]
-
-    def shortened(self) -> Batch:
-        """Enough to show the model's structure."""
-        if not self._is_text:
-            return self
-        mask = self.kwargs.get(_MASK)
-        first = int(mask.flatten().ne(0).int().argmax()) if isinstance(mask, Tensor) else 0
-        row, start = divmod(first, self.hidden.shape[1])
-        return self._part(slice(row, row + 1), slice(start, start + _PROBE_TOKENS))
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
+            raise ValueError(
+                f"a float32 copy of the model cannot run calibration batch {self.number}: {error}"
+            ) from error
 
 
-def _as_call(batch: object) -> Call:
-    if isinstance(batch, Mapping):
-        return Call((), {key: value for key, value in batch.items() if key != "labels"})
-    return Call(tuple(batch) if isinstance(batch, tuple | list) else (batch,), {})
+def _parameter_names(model: Module) -> list[str]:
+    """Those of its `forward`, or of the model inside if that only passes `*args` on."""
+    for module in model.modules():
+        parameters = inspect.signature(module.forward).parameters.values()
+        if names := [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]:
+            return names
+    return []
 
 
-def read_batches(
-    calibration: Iterable[Any], model: torch.nn.Module, device: torch.device
-) -> Iterator[Batch]:
-    advice = "pass the model's inputs, such as [tokenizer(text, return_tensors='pt'), ...]"
+def _decoder_ids(model: Any, targets: Tensor) -> Tensor:
+    """What a decoder is given while it learns to write these tokens."""
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        ids: Tensor = model.prepare_decoder_input_ids_from_labels(labels=targets)
+        return ids
+    start = getattr(model.config, "decoder_start_token_id", None) or 0
+    return torch.nn.functional.pad(targets[:, :-1].clamp(min=0), (1, 0), value=start)
+
+
+def _batch(model: Module, names: list[str], call: Call, number: int) -> Batch:
+    named = dict(zip(names, call.args, strict=False)) | call.kwargs
+    kwargs = {name: value for name, value in call.kwargs.items() if name != "labels"}
+    ids, labels = named.get("input_ids"), named.get("labels")
+    mask, decoder_mask = named.get("attention_mask"), named.get("decoder_attention_mask")
+
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "get_text_config") and hasattr(config.get_text_config(), "use_cache"):
+        kwargs["use_cache"] = False
+    lacks_decoder_input = getattr(config, "is_encoder_decoder", False) and all(
+        named.get(name) is None for name in ("decoder_input_ids", "decoder_inputs_embeds")
+    )
+    if lacks_decoder_input and labels is not None:
+        kwargs["decoder_input_ids"] = _decoder_ids(model, labels)
+        decoder_mask = labels != _IGNORED_LABEL
+    elif lacks_decoder_input and ids is not None and "decoder_input_ids" in names:
+        kwargs["decoder_input_ids"] = _decoder_ids(model, ids)  # it repeats the encoder's text
+
+    masks = [each != 0 for each in tensors_in((mask, decoder_mask)) if each.ndim == 2]
+    first = call.hidden if ids is None else ids
+    tokens = first.shape[:-1].numel() if first.is_floating_point() else first.numel()
+    if masks and masks[0].numel() == tokens:
+        tokens = int(masks[0].sum())
+    return Batch(Call(call.args, kwargs), number, tokens, masks)
+
+
+def _pieces(call: Call) -> Iterator[Call]:
+    """Only token ids and their like are known to have one sequence in each row."""
+    first = call.hidden
+    is_text = first.ndim == 2 and not first.is_floating_point()
+    if not is_text or any(each.ndim != 2 or len(each) != len(first) for each in call.tensors):
+        yield call
+        return
+    step = max(1, _PIECE_TOKENS // first.shape[1])
+    for start in range(0, len(first), step):
+        yield call.copy(operator.itemgetter(slice(start, start + step)))
+
+
+def read_batches(calibration: Iterable[Any], model: Module, device: torch.device) -> list[Batch]:
     if isinstance(calibration, Tensor | Mapping):
         calibration = [calibration]
     if isinstance(calibration, str | bytes) or not isinstance(calibration, Iterable):
-        raise TypeError(f"calibration is a {type(calibration).__name__}; {advice}")
-    config: Any = getattr(model, "config", None)
-    has_cache = hasattr(config, "get_text_config") and hasattr(
-        config.get_text_config(), "use_cache"
-    )
-    for number, batch in enumerate(calibration):
-        call = _as_call(batch).map(lambda tensor: working(tensor.detach(), device, copies=True))
-        if first_tensor((call.args, call.kwargs)) is None:
-            raise TypeError(f"calibration batch {number} holds no tensor; {advice}")
+        raise TypeError(f"calibration is a {type(calibration).__name__}; {_ADVICE}")
+    names, batches = _parameter_names(model), []
+    for number, given in enumerate(calibration):
+        if isinstance(given, Mapping):
+            call = Call((), dict(given))
+        else:
+            call = Call(tuple(given) if isinstance(given, tuple | list) else (given,), {})
+        if not call.tensors:
+            raise TypeError(f"calibration batch {number} holds no tensor; {_ADVICE}")
         if call.hidden.numel():
-            extra = {"use_cache": False} if has_cache else {}
-            yield from Batch(call.args, call.kwargs | extra).pieces()
+            pieces = _pieces(call.copy(lambda tensor: working(tensor, device)))
+            batches += [_batch(model, names, piece, number) for piece in pieces]
+    return batches

@@ -5,180 +5,184 @@ quantised so far. Each stage is fitted to turn the second's inputs into the firs
 makes up for some of the error before it.
 """
 
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from mxfp4._calibration.batches import Batch, Call
 from mxfp4._calibration.experts import calibrate_experts
 from mxfp4._calibration.fitting import fit, relative_error
-from mxfp4._calibration.grid import Mode
-from mxfp4._calibration.layers import Mixture, dense_product, matrix
-from mxfp4._calibration.moments import Moments, temper
+from mxfp4._calibration.gradients import Survey
+from mxfp4._calibration.layers import Mixture, matrix
+from mxfp4._calibration.moments import Moments, clipped, clipping
+from mxfp4._calibration.pipeline import Block, dotted
 from mxfp4._calibration.result import Outcome
-from mxfp4._calibration.shell import Block, dotted
-from mxfp4._calibration.stream import Recording, Stream, Visit
-from mxfp4._calibration.structure import Stage
-from mxfp4._calibration.survey import Survey
+from mxfp4._calibration.stream import LayerCall, Recording, Stream
+from mxfp4._calibration.structure import Stage, Trace, find_stages, trace
 from mxfp4._layers.replacement import is_experts
 
-UNSMOOTHED = "not smoothed, since no way was found that leaves the float model unchanged"
-# The most that a stream holds of a block's activations, to save computing them again.
-_REMEMBERED_BYTES = 1 << 31
+# The most that a stream holds of a block's outputs, to save computing them again.
+_CACHED_BYTES = 1 << 31
 
 
-def _strength(mode: Mode) -> float:
-    """At 0.5, inputs and weights end up equally uneven, which is best if both have four bits."""
-    return 0.5 if mode.activations == "mxfp4" else 0.35
+@dataclass(eq=False)
+class Example:
+    """One batch's call of the block, in each stream. The block may write in both, once."""
+
+    batch: Batch
+    call: Call
+    float_call: Call
 
 
-def _stacked(module: Module, stage: Stage) -> Tensor:
-    return torch.cat([matrix(module.get_submodule(name)) for name in stage.layers])
+def _same_tokens(x: Tensor, float_x: Tensor) -> Tensor:
+    """Which rows are of the same token in both. A router may have sorted them differently."""
+    spread = (float_x - clipped(float_x).mean(0)).square().sum(1)
+    return (x - float_x).square().sum(1) < spread
 
 
 class BlockCalibration:
     def __init__(
-        self, block: Block, survey: Survey, batches: list[Batch], outcome: Outcome
+        self,
+        block: Block,
+        examples: list[Example],
+        survey: Survey,
+        outcome: Outcome,
+        device: torch.device,
     ) -> None:
-        self.block, self.survey, self.batches = block, survey, batches
+        self.block, self.examples, self.survey = block, examples, survey
         self.mode, self.outcome = outcome.mode, outcome
-        self._row_factors: dict[str, Tensor] = {}  # what smoothing divided each layer's rows by
-
-    def run(self, calls: list[Call], float_calls: list[Call], is_last: bool) -> None:
-        """Replaces each call's hidden state with the block's output, unless nothing follows."""
-        block, device = self.block, calls[0].hidden.device
-        module, float_module = block.copy(device), block.copy(device)
-        self._smooth(module, float_module)
-        dense = [m for m in map(module.get_submodule, block.layers) if not is_experts(m)]
-        tokens = sum(call.hidden.shape[:-1].numel() for call in calls)
-        remembers = 4 * tokens * sum(len(matrix(m)) for m in dense) <= _REMEMBERED_BYTES
-        self.ours = Stream(module, block.layers, calls, block.residual_shares, remembers)
-        self.floats: Stream | Recording
-        if remembers:
-            read = [stage.layers[0] for stage in block.stages]
-            fitted = [stage.layers[0] for stage in block.stages if self._fits_outputs(stage)]
-            kept = {*fitted, *block.residual_shares}
-            self.floats = Recording(float_module, read, float_calls, kept)
-        else:
-            self.floats = Stream(
-                float_module, block.layers, float_calls, block.residual_shares, False
-            )
-        self.ours.unsettled.update(block.layers)
-        try:
-            for stage in block.stages:
-                if is_experts(module.get_submodule(stage.layers[0])):
-                    self._experts(stage.layers[0])
-                else:
-                    self._dense(stage)
-            for stream in () if is_last else (self.ours, self.floats):
-                for index, call in enumerate(stream.calls):
-                    stream.calls[index] = call.given(stream.finish(index))
-        finally:
-            self.ours.close()
-            self.floats.close()
-
-    def _smooth(self, module: Module, float_module: Module) -> None:
-        block, survey, plans = self.block, self.survey, []
-        for link in block.links:
-            if (inputs := survey.input_powers.get(link.stage)) is not None:
-                squares = _stacked(module, link.stage).square()
-                rows = survey.gradient_powers.get(link.stage)
-                weights = squares.sum(0) if rows is None else rows / rows.mean() @ squares
-                plans.append((link, link.factors(module, inputs, weights, _strength(self.mode))))
-        for link, factors in plans:
-            link.apply(module, factors)
-            link.apply(float_module, factors)
-            self._row_factors[link.source] = factors
-        for link, _ in plans:
-            for key in ("weight", "bias") if link.is_norm else ("bias",):
-                original = getattr(block.module.get_submodule(link.source), key, None)
-                if isinstance(original, Tensor):
-                    # The refit then sees, and makes up for, the rounding to the model's own type.
-                    smoothed = getattr(module.get_submodule(link.source), key)
-                    stored = smoothed.detach().to(original, copy=True)
-                    self.outcome.parameters[dotted(block.name, link.source, key)] = stored
-                    smoothed.copy_(stored)
-        smoothed_layers = {name for link, _ in plans for name in link.stage.layers}
+        self.ours, self.floats = (Stream(block.copy(device), block.layers) for _ in range(2))
         for name in block.layers:
-            if name not in smoothed_layers:
-                self.outcome.note(UNSMOOTHED, dotted(block.name, name))
+            if dotted(block.name, name) in outcome.weights:
+                self._settle(name)
+            else:
+                self.ours.pending.add(name)
+        dense = [m for m in map(block.module.get_submodule, block.layers) if not is_experts(m)]
+        tokens = sum(each.call.hidden.shape[:-1].numel() for each in examples)
+        is_cached = 4 * tokens * sum(len(matrix(m)) for m in dense) <= _CACHED_BYTES
+        self._caches: dict[Example, dict[LayerCall, Tensor]] = {}
+        self._float_runs: dict[Example, Recording] = {}
+        self._traces: dict[Example, Trace] = {}
+        for each in examples:
+            self._study(each, is_cached)
 
-    def _residual_gap(self, index: int, layer: str, ours: Visit, floats: Visit) -> Tensor:
+    def _study(self, example: Example, is_cached: bool) -> None:
+        with example.batch.named_in_errors():
+            run = self.floats.run(example.float_call if is_cached else example.float_call.copy())
+        self._traces[example] = found = trace(run)
+        if is_cached:
+            run.outputs = {
+                key: y
+                for key, y in run.outputs.items()
+                if key[0] in found.residual_shares or y.shape[-1] < run.inputs[key][0].shape[-1]
+            }
+            self._float_runs[example], self._caches[example] = run, {}
+
+    def run(self) -> None:
+        """Adds the weights of the layers that the examples reach to the outcome."""
+        pending = [name for name in self.block.layers if name in self.ours.pending]
+        for stage in find_stages(pending, list(self._traces.values())):
+            if is_experts(self.block.module.get_submodule(stage[0])):
+                self._fit_experts(stage[0])
+            else:
+                self._fit_dense(stage)
+            for name in stage:
+                self._settle(name)
+
+    def result(self, example: Example) -> Any:
+        """The quantised block's. This and `float_result` use the example up."""
+        return self.ours.run(example.call, cache=self._caches.pop(example, None)).result
+
+    def float_result(self, example: Example) -> Any:
+        return (self._float_runs.pop(example, None) or self.floats.run(example.float_call)).result
+
+    def _settle(self, name: str) -> None:
+        layer = self.ours.block.get_submodule(name)
+        self.ours.settle(name, self.outcome.product(dotted(self.block.name, name), layer))
+
+    def _calls(
+        self, name: str, wants_outputs: bool = False
+    ) -> Iterator[tuple[int, Example, LayerCall, Recording, Recording]]:
+        """Each call of a layer, with the half of the examples that it is in, and both streams."""
+        for index, example in enumerate(self.examples):
+            if count := len(self._traces[example].reads.get(name, ())):
+                last = name, count - 1
+                ours = self.ours.run(example.call.copy(), last, cache=self._caches.get(example))
+                floats = self._float_runs.get(example) or self.floats.run(
+                    example.float_call.copy(), last, wants_outputs
+                )
+                for key in ours.inputs:
+                    if key[0] == name:
+                        yield 2 * index // len(self.examples), example, key, ours, floats
+
+    def _residual_gap(
+        self, example: Example, layer: str, ours: Recording, floats: Recording
+    ) -> Tensor:
         """What the layer would have to add to its output, to bring the residual stream back."""
-        hidden, shares = self.floats.calls[index].hidden, self.block.residual_shares
-        gap = hidden - self.ours.calls[index].hidden
+        gap, shares = floats.hidden - ours.hidden, self._traces[example].residual_shares
         for name, share in shares.items():
             if name != layer and (key := (name, 0)) in ours.outputs and key in floats.outputs:
-                gap += share * (floats.outputs[key] - ours.outputs[key]).view(gap.shape)
+                gap += share * (floats.outputs[key] - ours.outputs[key]).reshape(gap.shape)
         # Where the stream is huge, so is the gap, and the next norm makes little of it.
-        rows = self.batches[index].rows
-        return rows(gap) * temper(rows(hidden)) / shares[layer]
+        rows = example.batch.rows
+        return rows(gap) * clipping(rows(floats.hidden)) / shares[layer]
 
-    def _fits_outputs(self, stage: Stage) -> bool:
-        """Otherwise the float inputs stand for them, which is cheaper where they are narrower."""
-        name = stage.layers[0]
-        layer = self.block.module.get_submodule(name)
-        if len(stage.layers) > 1 or not stage.sees_all_tokens or is_experts(layer):
-            return False
-        n, k = matrix(layer).shape
-        return n < k or name in self.block.residual_shares
-
-    def _gather(self, stage: Stage) -> Moments:
-        name, mode = stage.layers[0], self.mode
-        weight = mode.rotated(_stacked(self.ours.block, stage))
+    def _gather(self, stage: Stage, weight: Tensor, scale: Tensor | float) -> Moments:
+        name, mode, (n, k) = stage[0], self.mode, weight.shape
         bias = getattr(self.ours.block.get_submodule(name), "bias", None)
-        moments = Moments(weight, self._fits_outputs(stage))
-        for index, batch in enumerate(self.batches):
-            if not (ours := self.ours.visit(index, name)).inputs:
+        is_residual = all(
+            name in each.residual_shares and len(each.reads[name]) == 1
+            for each in self._traces.values()
+            if name in each.reads
+        )
+        # Otherwise the float inputs stand for the outputs, which is cheaper if they are narrower.
+        fits_outputs = len(stage) == 1 and (n < k or is_residual)
+        moments = Moments(mode.rotated(weight / scale), fits_outputs)
+        for half, example, key, ours, floats in self._calls(name, fits_outputs):
+            rows = example.batch.rows
+            x, float_x = ours.inputs[key][0], floats.inputs[key][0]
+            operand = mode.operand(rows(x) * scale)
+            if x.shape != float_x.shape:  # a router has sent the two streams different ways
+                moments.add(half, operand)
                 continue
-            x, wanted = batch.rows(ours.inputs[0]), None
-            if stage.sees_all_tokens and len(x):
-                floats = self.floats.visit(index, name, moments.fits_outputs)
-                if not floats.inputs or floats.inputs[0].shape != ours.inputs[0].shape:
-                    pass  # a router has sent the two streams different ways
-                elif not moments.fits_outputs:
-                    wanted = mode.rotated(batch.rows(floats.inputs[0]))
-                else:
-                    output = floats.outputs[name, 0]
-                    wanted = batch.rows(output if bias is None else output - bias)
-                    if name in self.block.residual_shares:
-                        wanted = wanted + self._residual_gap(index, name, ours, floats)
-            moments.add(2 * index // len(self.batches), mode.operand(x), wanted)
+            if not fits_outputs:
+                wanted = mode.rotated(rows(float_x) * scale)
+            else:
+                wanted = rows(floats.outputs[key] if bias is None else floats.outputs[key] - bias)
+                if is_residual and wanted.shape[-1] == ours.hidden.shape[-1]:
+                    wanted = wanted + self._residual_gap(example, name, ours, floats)
+            moments.add(half, operand, wanted, is_paired=_same_tokens(rows(x), rows(float_x)))
         return moments
 
-    def _gradients(self, stage: Stage, like: Tensor) -> Tensor | None:
-        if (moments := self.survey.gradient_moments.pop(stage, None)) is None:
-            return None
-        sizes = [len(matrix(self.ours.block.get_submodule(name))) for name in stage.layers]
-        parts = zip(stage.layers, sizes, strict=True)
-        factors = torch.cat([self._row_factors.get(name, like.new_ones(n)) for name, n in parts])
-        return moments.to(like) * factors * factors[:, None]
+    def _fit_dense(self, stage: Stage) -> None:
+        parts = [matrix(self.ours.block.get_submodule(name)) for name in stage]
+        names, weight = [dotted(self.block.name, name) for name in stage], torch.cat(parts)
+        scale: Tensor | float = 1
+        moments, gradients = (
+            self._gather(stage, weight, scale),
+            self.survey.moments.pop(stage, None),
+        )
+        (result,) = fit(names[0], [moments], self.mode.rule, gradients)
+        start = 0
+        for name, part in zip(names, parts, strict=True):
+            rows = slice(start, start := start + len(part))
+            self.outcome.weights[name] = (self.mode.encoded(result.values[rows]),)
+            self.outcome.errors[name] = relative_error(result.energies(rows))
+            self.outcome.note(result.note, name)
 
-    def _dense(self, stage: Stage) -> None:
-        moments, start = self._gather(stage), 0
-        first = dotted(self.block.name, stage.layers[0])
-        (result,) = fit(first, [moments], self._gradients(stage, moments.weight))
-        for name in stage.layers:
-            layer, full_name = self.ours.block.get_submodule(name), dotted(self.block.name, name)
-            rows = slice(start, start := start + len(matrix(layer)))
-            values, bias = result.values[rows], getattr(layer, "bias", None)
-            self.ours.settle(name, partial(dense_product, values, bias, self.mode))
-            self.outcome.weights[full_name] = (self.mode.encoded(values),)
-            self.outcome.errors[full_name] = relative_error(result.energies(rows))
-            self.outcome.note(result.note, full_name)
-
-    def _experts(self, name: str) -> None:
+    def _fit_experts(self, name: str) -> None:
+        gathered = []
+        for _, example, key, ours, floats in self._calls(name):
+            x, *picks = map(example.batch.rows, ours.inputs[key])
+            float_x = example.batch.rows(floats.inputs[key][0])
+            is_paired = float_x.shape == x.shape
+            float_x = float_x.where(_same_tokens(x, float_x)[:, None], x) if is_paired else x
+            gathered.append((x, *picks, float_x))
         original = Mixture(self.ours.block.get_submodule(name))
         nothing = original.down.new_empty(0, original.down.shape[1])
-        gathered = []
-        for index, batch in enumerate(self.batches):
-            if inputs := self.ours.visit(index, name).inputs:
-                float_x = (self.floats.visit(index, name).inputs or inputs)[0]
-                float_x = float_x if float_x.shape == inputs[0].shape else inputs[0]
-                gathered.append([batch.rows(tensor) for tensor in (*inputs, float_x)])
         columns = [torch.cat(each) for each in zip(*gathered, strict=True)] or [nothing] * 4
         del gathered
-        full_name = dotted(self.block.name, name)
-        self.ours.settle(name, calibrate_experts(full_name, original, columns, self.outcome))
+        calibrate_experts(dotted(self.block.name, name), original, columns, self.outcome)

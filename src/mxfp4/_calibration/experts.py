@@ -25,9 +25,7 @@ def _slabs(tokens: Tensor, shares: Tensor) -> list[tuple[int, Tensor, Tensor]]:
     ]
 
 
-def calibrate_experts(
-    name: str, original: Mixture, inputs: list[Tensor], outcome: Outcome
-) -> Mixture:
+def calibrate_experts(name: str, original: Mixture, inputs: list[Tensor], outcome: Outcome) -> None:
     """`inputs` are x, the picks, their weights, and the float model's x, for all the tokens."""
     x, ids, weights, float_x = inputs
     result = copy.copy(original)
@@ -41,7 +39,7 @@ def calibrate_experts(
     def first(expert: int) -> Moments:
         moments = Moments(mode.rotated(original.gate_up[expert]), fits_outputs=False)
         for half, tokens, shares in _slabs(*routed(expert, ids, weights)):
-            moments.add(half, mode.operand(x[tokens]), None, shares)
+            moments.add(half, mode.operand(x[tokens]), shares=shares)
         return moments
 
     def second(expert: int) -> Moments:
@@ -54,10 +52,9 @@ def calibrate_experts(
     for start in range(0, count, step):
         some = range(start, min(start + step, count))
         for gather, values in (first, result.gate_up), (second, result.down):
-            for expert, each in zip(some, fit(name, [gather(e) for e in some]), strict=True):
+            for expert, each in zip(some, fit(name, [*map(gather, some)], mode.rule), strict=True):
                 values[expert] = each.values
                 energies.append(each.energies())
                 outcome.note(each.note, f"{name}[{expert}]")
     outcome.weights[name] = mode.encoded(result.gate_up), mode.encoded(result.down)
     outcome.errors[name] = relative_error(torch.stack(energies).sum(0))
-    return result

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mxfp4._calibration.grid import round_to_mxfp4
 from mxfp4._calibration.moments import Moments, correction, damped
 from mxfp4._calibration.rounding import Factor, input_factor, round_weights
+from mxfp4._core.format import Rule
 
 UNREACHED = "rounded to nearest, for want of any input"
 SCARCE = "kept close to nearest rounding, with fewer tokens than input features"
@@ -56,12 +58,29 @@ def _prepared(name: str, moments: Moments) -> tuple[Tensor, Tensor, Factor, str 
     return weight, identity, input_factor(identity), SINGULAR if tokens else UNREACHED
 
 
-def fit(name: str, moments: Sequence[Moments], gradients: Tensor | None = None) -> list[Fit]:
+def _loss(errors: Tensor, inputs: Factor, gradients: Tensor | None) -> Tensor:
+    """What rounding minimises, with the gradients' moments damped by their diagonal."""
+    errors = errors.index_select(1, inputs.order) @ inputs.upper
+    if gradients is None:
+        return errors.square().sum()
+    return ((gradients @ errors + gradients.diagonal()[:, None] * errors) * errors).sum()
+
+
+def fit(
+    name: str, moments: Sequence[Moments], rule: Rule, gradients: Tensor | None = None
+) -> list[Fit]:
     """Rounds several weights of one shape together."""
     weights, squares, factors, notes = zip(*(_prepared(name, m) for m in moments), strict=True)
-    if gradients is not None and not weights[0].any():
-        gradients = None
+    if gradients is not None:
+        gradients = gradients.to(weights[0])
+        gradients = gradients / gradients.diagonal().mean() if weights[0].any() else None
     values = round_weights(weights, factors, gradients)
-    if not all(each.sum().isfinite() for each in values):
-        raise ValueError(f"the weight of {name} is too large to calibrate; skip that layer")
+    for index, (weight, factor) in enumerate(zip(weights, factors, strict=True)):
+        if not values[index].sum().isfinite():
+            raise ValueError(f"the weight of {name} is too large to calibrate; skip that layer")
+        # Rounding is greedy, and may lose to this where MXFP4 holds the float weight exactly.
+        nearest = round_to_mxfp4(moments[index].weight, rule)
+        ours, theirs = (_loss(weight - v, factor, gradients) for v in (values[index], nearest))
+        if theirs <= ours or notes[index] in (SINGULAR, UNREACHED):
+            values[index] = nearest
     return [Fit(*each) for each in zip(values, weights, squares, notes, strict=True)]

@@ -2,9 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from torch.nn.functional import linear
 from mxfp4._calibration.batches import working
 from mxfp4._calibration.grid import Mode
 from mxfp4._core.experts import Glu
+from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._layers import float_experts
 from mxfp4._layers.replacement import float_weights, is_experts
 
@@ -62,9 +61,19 @@ def routed(expert: int, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return tokens, (weights.flatten(0, -2) * picked).sum(1, keepdim=True)[tokens]
 
 
-def dense_product(values: Tensor, bias: Tensor | None, mode: Mode, x: Tensor) -> Tensor:
-    """What the MXFP4 layer with these values will compute."""
-    return linear(mode.operand(x), values, bias)
+def quantized_product(
+    layer: Module, weights: Sequence[MXFP4Tensor], scale: Tensor | None, mode: Mode
+) -> Callable[..., Tensor]:
+    """What the MXFP4 layer with these weights will compute, in a working copy's place."""
+    device = matrix(layer).device
+    # They stay rotated, as the input will be.
+    values = [MXFP4Tensor(w.codes, w.scales).to(device).dequantize(torch.float32) for w in weights]
+    if is_experts(layer):
+        mixture = Mixture(layer)
+        (mixture.gate_up, mixture.down), mixture.mode = values, mode
+        return mixture
+    bias, factors = getattr(layer, "bias", None), 1 if scale is None else scale.to(device)
+    return lambda x: linear(mode.operand(x * factors), values[0], bias)
 
 
 def working_copy(
@@ -81,7 +90,7 @@ def working_copy(
             return
         for tensor in itertools.chain(part.parameters(False), part.buffers(False)):
             if id(tensor) not in memo:
-                moved = working(tensor.detach(), device, copies=True)
+                moved = working(tensor, device)
                 is_parameter = isinstance(tensor, torch.nn.Parameter)
                 memo[id(tensor)] = torch.nn.Parameter(moved, False) if is_parameter else moved
         for child in part.children():
@@ -95,17 +104,3 @@ def working_copy(
     for layer in filter(is_experts, map(result.get_submodule, layers)):
         layer.forward = Mixture(layer)
     return result
-
-
-@contextmanager
-def watching(block: Module, names: Iterable[str], see: Any) -> Iterator[None]:
-    """Calls `see(name, inputs, output)` when each of these submodules returns."""
-
-    def hook(name: str, _: Module, args: tuple[Any, ...], kwargs: Any, output: Any) -> None:
-        see(name, (*args, *kwargs.values()), output)
-
-    with ExitStack() as stack:
-        for name in names:
-            module = block.get_submodule(name)
-            stack.enter_context(module.register_forward_hook(partial(hook, name), with_kwargs=True))
-        yield

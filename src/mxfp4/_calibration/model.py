@@ -1,27 +1,32 @@
 """Calibrates a model, a block at a time, without changing it."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import Module
 
 from mxfp4._calibration.batches import Batch, read_batches
-from mxfp4._calibration.block import BlockCalibration
+from mxfp4._calibration.block import BlockCalibration, Example
 from mxfp4._calibration.fitting import UNREACHED
+from mxfp4._calibration.gradients import Survey, survey_blocks
 from mxfp4._calibration.grid import Mode
+from mxfp4._calibration.loss import loss
+from mxfp4._calibration.pipeline import Block, ForwardPass, Pipeline, dotted
 from mxfp4._calibration.result import Outcome
-from mxfp4._calibration.shell import Block, Shell, dotted
-from mxfp4._calibration.survey import Sample, Survey, survey_gradients, survey_inputs
 from mxfp4._core.progress import Show, showing_progress
 
 FEWEST_TOKENS = 64
-# The survey takes one batch in this many, as far as that keeps its tokens within these bounds.
+NO_GRADIENTS = "rounded without gradients, since the backward pass failed"
+NO_GAIN = "rounded to nearest, which gave the model's outputs less error"
+# Gradients come from one batch in this many, as far as that keeps their tokens within these bounds.
 _SURVEY_STEP, _FEWEST_SURVEYED, _MOST_SURVEYED = 5, 2048, 16384
-# The work for each block, in the units that progress is counted in.
-_SURVEY_WORK, _BLOCK_WORK = 1, 10
+_CHECKED_TOKENS = 1024
+# The share of the work that each way through the model for gradients takes, and that fitting takes.
+_SURVEY_WORK, _FITTING_WORK = 0.08, 0.8
 
 
 def _device(model: Module) -> torch.device:
@@ -35,83 +40,104 @@ def _device(model: Module) -> torch.device:
     return next((device for device in devices if device.type != "cpu"), default)
 
 
-def _check_weights(model: Module, layers: Sequence[str]) -> None:
-    for name in layers:
-        if not all(p.isfinite().all() for p in model.get_submodule(name).parameters()):
-            raise ValueError(f"{name} holds NaN or infinity")
-
-
 class _Calibration:
-    def __init__(self, shell: Shell, batches: list[Batch], mode: Mode, show: Show) -> None:
-        self.shell, self.batches, self.show = shell, batches, show
-        self.outcome, self._done = Outcome(mode), 0
-        try:
-            chains = shell.study(batches[0].shortened())
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, TypeError, IndexError) as error:
-            raise ValueError(
-                f"a float32 copy of the model cannot run the first calibration batch: {error}"
-            ) from error
-        self.chains = [chain for chain in chains if any(block.layers for block in chain)]
-        self._total = sum(map(len, self.chains)) * (2 * _SURVEY_WORK + _BLOCK_WORK)
+    def __init__(
+        self, model: Module, layers: Sequence[str], batches: list[Batch], mode: Mode, show: Show
+    ) -> None:
+        self.model, self.layers, self.batches = model, layers, batches
+        self.device, self.show, self._done = _device(model), show, 0.0
+        self.pipeline = Pipeline(model, layers, self.device)
+        self.outcome = Outcome(mode, tokens=sum(batch.tokens for batch in batches))
+        self.surveys: defaultdict[Block, Survey] = defaultdict(Survey)
 
-    def _advance(self, work: int, text: str) -> None:
-        self._done += work
-        self.show(self._done / self._total, text)
+    def _advance(self, work: float, block: Block, text: str) -> None:
+        self._done += work * len(block.layers) / len(self.layers)
+        self.show(min(self._done, 0.99), text)  # a block may run more than once
 
-    def _survey(self, chain: list[Block], reached: Sample) -> list[Survey]:
-        tokens = sum(batch.tokens for batch, _ in reached)
-        step = min(_SURVEY_STEP, tokens // _FEWEST_SURVEYED)
-        sample = reached[:: max(1, step, tokens // _MOST_SURVEYED)]
+    def survey(self) -> None:
+        tokens = self.outcome.tokens
+        step = max(1, min(_SURVEY_STEP, tokens // _FEWEST_SURVEYED), tokens // _MOST_SURVEYED)
 
         def advance(block: Block) -> None:
-            self._advance(_SURVEY_WORK, f"surveyed {block.name}")
+            self._advance(_SURVEY_WORK, block, f"gradients of {block.name}")
 
-        goal = self._done + 2 * _SURVEY_WORK * len(chain)
-        surveys, states = survey_inputs(self.shell, chain, sample, advance)
-        # The way back from the output must not lead through other blocks, all held at once.
-        later = itertools.chain(*self.chains[self.chains.index(chain) + 1 :])
-        reason = None
-        if any(len(block.layers) > 1 for block in later):
-            reason = "later blocks do not follow on from them"
-        else:
-            try:
-                survey_gradients(self.shell, chain, sample, surveys, states, advance)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as error:
-                reason = f"the backward pass failed: {str(error).splitlines()[0]}"
-        for block, survey in zip(chain, surveys, strict=True) if reason else ():
-            survey.gradient_powers, survey.gradient_moments = {}, {}
-            self.outcome.note(f"rounded without gradients, since {reason}", block.name)
-        self._done = goal
-        return surveys
+        try:
+            survey_blocks(self.pipeline, self.batches[::step], self.surveys, advance)
+        except torch.OutOfMemoryError:
+            raise
+        # If a batch is at fault, and not autograd, fitting will raise that again.
+        except (RuntimeError, ValueError) as error:
+            reason = str(error.__cause__ or error).partition("\n")[0]
+            self.outcome.note(f"{NO_GRADIENTS} ({reason})", type(self.model).__name__)
 
-    def calibrate_chain(self, chain: list[Block]) -> None:
-        found = ((batch, self.shell.arguments(batch, chain)) for batch in self.batches)
-        reached = [(batch, calls) for batch, calls in found if calls]
-        if not reached:
-            return
-        surveys, batches = self._survey(chain, reached), [batch for batch, _ in reached]
-        ours = floats = [calls[0] for _, calls in reached]
-        for index, block in enumerate(chain):
-            ours, floats = (
-                [
-                    calls[index].given(before.hidden)
-                    for (_, calls), before in zip(reached, stream, strict=True)
-                ]
-                for stream in (ours, floats)
-            )
-            work = BlockCalibration(block, surveys[index], batches, self.outcome)
-            work.run(ours, floats, is_last=block is chain[-1])
-            del work
-            names = [dotted(block.name, name) for name in block.layers]
-            for name in names:  # they wait beside the float weights, off the device
-                home = next(block.module.parameters()).device
-                self.outcome.weights[name] = tuple(w.to(home) for w in self.outcome.weights[name])
-            worst = max((self.outcome.errors[name] for name in names), default=0)
-            self._advance(_BLOCK_WORK, f"{block.name}: error up to {worst:.1%}")
+    def _fit_block(self, block: Block, ours: list[ForwardPass], floats: list[ForwardPass]) -> None:
+        """Resumes the passes of both streams."""
+        survey, partners = self.surveys.pop(block, Survey()), {each.batch: each for each in floats}
+        examples, pairs = [], []
+        for each in ours:
+            partner = partners.get(each.batch)
+            if partner and partner.call.hidden.shape != each.call.hidden.shape:
+                partner = None  # a router has sent the two streams different ways
+            float_call = partners.pop(each.batch).call if partner else each.call.copy()
+            examples.append(Example(each.batch, each.call, float_call))
+            pairs.append((each, partner))
+        for batch, call in survey.repeats:
+            calls = (call.copy(lambda t: t.to(self.device, copy=True)) for _ in range(2))
+            examples.append(Example(batch, *calls))
+        work = BlockCalibration(block, examples, survey, self.outcome, self.device)
+        work.run()
+        for each, partner in pairs:
+            example = examples.pop(0)  # which frees the block's input
+            if partner:
+                partner.resume(work.float_result(example))
+            each.resume(work.result(example))
+        for each in partners.values():
+            each.resume(work.floats.run(each.call).result)
+
+    def fit(self) -> None:
+        outcome, count = self.outcome, len(self.batches)
+        with self.pipeline.passes(2 * self.batches) as passes:
+            is_ours = set(passes[:count]).__contains__
+            for block, waiting in self.pipeline.steps(passes):
+                floats = [each for each in waiting if not is_ours(each)]
+                self._fit_block(block, list(filter(is_ours, waiting)), floats)
+                names = [dotted(block.name, name) for name in block.layers]
+                for name in names:
+                    outcome.send_home(self.model, name)
+                worst = max((outcome.errors.get(name, 0) for name in names), default=0)
+                self._advance(_FITTING_WORK, block, f"{block.name}: error up to {worst:.1%}")
+                if len(outcome.weights) == len(self.layers):
+                    break
+                for each in waiting:
+                    each.output = None  # logits are large
+        for name in self.layers:
+            if name not in outcome.weights:
+                outcome.note(UNREACHED, name)
+                outcome.round_to_nearest(self.model, name)
+
+    def _quantized(self, outcome: Outcome, block: Block) -> Module:
+        module = block.copy(self.device)
+        for name in block.layers:
+            layer = module.get_submodule(name)
+            layer.forward = outcome.product(dotted(block.name, name), layer)
+        return module
+
+    def best(self) -> Outcome:
+        """Layers are fitted one by one, so this checks the whole against rounding to nearest."""
+        nearest = Outcome(self.outcome.mode, tokens=self.outcome.tokens)
+        nearest.note(NO_GAIN, type(self.model).__name__)
+        for name in self.layers:
+            nearest.round_to_nearest(self.model, name)
+        sample = self.batches[:: max(1, self.outcome.tokens // _CHECKED_TOKENS)]
+        expected = self.pipeline.outputs(sample, lambda block: block.copy(self.device))
+
+        def total_loss(outcome: Outcome) -> float:
+            outputs = self.pipeline.outputs(sample, partial(self._quantized, outcome))
+            return sum(map(loss, sample, outputs, expected))
+
+        best = min(self.outcome, nearest, key=total_loss)
+        self.show(1, "compared with rounding to nearest")
+        return best
 
 
 def calibrate(
@@ -120,21 +146,17 @@ def calibrate(
     """Chooses a weight for each of `layers`."""
     device = _device(model)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, enabled=False):
-        batches = list(read_batches(calibration, model, device))
-        if (tokens := sum(batch.unpadded_tokens for batch in batches)) < FEWEST_TOKENS:
+        batches = read_batches(calibration, model, device)
+        if (tokens := sum(batch.tokens for batch in batches)) < FEWEST_TOKENS:
             raise ValueError(
                 f"calibration has {tokens} tokens; it needs at least {FEWEST_TOKENS}, and does "
                 "best with tens of thousands"
             )
-        _check_weights(model, layers)
-        shell = Shell(model, layers, device)
-        with closing(shell), showing_progress("Calibrating", log_lines=50) as show:
-            work = _Calibration(shell, batches, mode, show)
-            for chain in work.chains:
-                work.calibrate_chain(chain)
-    work.outcome.tokens = tokens
-    for name in layers:
-        if name not in work.outcome.weights:
-            work.outcome.note(UNREACHED, name)
-            work.outcome.round_to_nearest(model, name)
-    return work.outcome
+        for name in layers:
+            if not all(p.isfinite().all() for p in model.get_submodule(name).parameters()):
+                raise ValueError(f"{name} holds NaN or infinity")
+        with showing_progress("Calibrating", log_lines=50) as show:
+            work = _Calibration(model, layers, batches, mode, show)
+            work.survey()
+            work.fit()
+            return work.best()

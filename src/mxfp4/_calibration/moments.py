@@ -12,11 +12,15 @@ _DAMPING, _SCARCITY_DAMPING = 0.2, 0.5
 _PANELS, _NARROWEST_PANEL = 8, 192
 
 
-def temper(rows: Tensor) -> Tensor:
+def clipping(rows: Tensor) -> Tensor:
     """A factor [tokens, 1] that holds each row's norm to a few times the median."""
     norms: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
     limit: Tensor = _LARGEST_NORM * norms.where(norms > 0, torch.nan).nanmedian()
     return (limit / norms).where(norms > limit, 1)
+
+
+def clipped(rows: Tensor) -> Tensor:
+    return rows * clipping(rows)
 
 
 class Moments:
@@ -33,28 +37,44 @@ class Moments:
         width = max(_NARROWEST_PANEL, -(-k // _PANELS))
         self._panels = [slice(start, start + width) for start in range(0, k, width)]
 
-    def add(self, half: int, x: Tensor, wanted: Tensor | None, shares: Tensor | float = 1) -> None:
-        """`wanted` is the float model's input, or with `fits_outputs` its output less any bias."""
+    def _as_wanted(self, x: Tensor) -> Tensor:
+        """The `wanted` that asks for no change to the weight."""
+        return x @ self.weight.T if self.fits_outputs else x
+
+    def add(
+        self,
+        half: int,
+        x: Tensor,
+        wanted: Tensor | None = None,
+        shares: Tensor | float = 1,
+        is_paired: Tensor | None = None,
+    ) -> None:
+        """`wanted` is the float model's input, or with `fits_outputs` its output less any bias.
+
+        `shares` weight the rows, and `wanted` counts only in those that `is_paired` marks.
+        """
         if not len(x):
             return
         self.tokens += len(x)
-        factors = temper(x) * shares
+        factors = clipping(x) * shares
         rows = x * factors
         for panel in self._panels:  # only the upper triangle
             onwards = slice(panel.start, None)
             self._squares[half, panel, onwards].addmm_(rows[:, panel].T, rows[:, onwards])
-        if self.fits_outputs:
-            wanted = x @ self.weight.T if wanted is None else wanted
-        elif wanted is None:
-            return
-        else:
+        if wanted is None:
+            if not self.fits_outputs:
+                return
+            wanted = self._as_wanted(x)
+        elif is_paired is not None and not is_paired.all():
+            wanted = wanted.index_put((~is_paired,), self._as_wanted(x[~is_paired]))
+        if not self.fits_outputs:
             wanted = wanted - x
         if self._crosses is None:
             self._crosses = x.new_zeros(2, x.shape[1], wanted.shape[1])
         self._crosses[half].addmm_(rows.T, wanted * factors)
 
     def finish(self) -> tuple[Tensor, Tensor | None]:
-        """XᵀX, and for each half Xᵀ times the error in the weight's output. It can be done once."""
+        """XᵀX, and for each half Xᵀ times the error in the output. This frees the sums."""
         squares, pulls = self._squares, self._crosses
         del self._squares, self._crosses
         for panel in self._panels:

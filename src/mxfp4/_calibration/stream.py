@@ -1,139 +1,93 @@
-"""Takes every batch through a block, a stage at a time."""
+"""Runs a block as far as one of its layers, and records what its layers take and give."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import tree_map_only
 
 from mxfp4._calibration.batches import Call
-from mxfp4._calibration.layers import watching
-from mxfp4._calibration.shell import Stop
+
+LayerCall = tuple[str, int]  # a layer's name, and how many times the block had called it before
 
 
-def _copied(tree: Any) -> Any:
-    """A block may work in place on what a module took or returned."""
-    return tree_map_only(Tensor, torch.clone, tree)
-
-
-Outputs = dict[tuple[str, int], Any]  # by module, and the number of its call
+class _Stop(BaseException):
+    """Ends a run that has given what was wanted. A model's own handlers let it by."""
 
 
 @dataclass
-class Visit:
-    """What one pass saw on its way to a layer."""
+class Recording:
+    """Copies, since a block may work in place. Calls that share an input share its copy."""
 
-    outputs: Outputs
-    inputs: tuple[Tensor, ...] = ()  # none if the batch never reached the layer
+    hidden: Tensor  # the block's input
+    inputs: dict[LayerCall, tuple[Tensor, ...]] = field(default_factory=dict)
+    outputs: dict[LayerCall, Tensor] = field(default_factory=dict)
+    result: Any = None  # the block's, if it ran to its end
 
 
 class Stream:
-    """Each stage runs the block again from its start, as far as that stage's layer.
+    """A working copy of a block, whose layers are quantised one after another."""
 
-    With `remembers`, modules that finished in an earlier pass return what they did then. Otherwise
-    only the outputs of the layers in `kept` are held, and only for that pass.
-    """
+    def __init__(self, block: Module, layers: Iterable[str]) -> None:
+        self.block = block
+        self.pending: set[str] = set()  # layers whose weights are still to change
+        self._forwards = {name: block.get_submodule(name).forward for name in layers}
 
-    def __init__(
-        self,
-        block: Module,
-        layers: Collection[str],
-        calls: list[Call],
-        kept: Collection[str],
-        remembers: bool,
-    ) -> None:
-        self.block, self.calls, self._remembers = block, calls, remembers
-        self.unsettled: set[str] = set()  # layers whose weights are still to change
-        self._memory: list[Outputs] = [{} for _ in calls]
-        paths = [name.split(".") for name in layers]
-        parents = {".".join(path[:end]) for path in paths for end in range(1, len(path))}
-        self._forwards = {n: block.get_submodule(n).forward for n in (*layers, *sorted(parents))}
-        self._kept = set(self._forwards if remembers else kept)
-        for name in self._forwards:
-            block.get_submodule(name).forward = partial(self._intercept, name)
-
-    def settle(self, layer: str, forward: Any) -> None:
+    def settle(self, layer: str, forward: Callable[..., Tensor]) -> None:
         self._forwards[layer] = forward
-        self.unsettled.discard(layer)
+        self.pending.discard(layer)
 
-    def close(self) -> None:
-        """Breaks the cycle of references, so that the memory is freed now."""
-        for name in self._forwards:
-            del self.block.get_submodule(name).forward
-        self._forwards.clear()
-        self._memory.clear()
+    def run(
+        self,
+        call: Call,
+        goal: LayerCall | None = None,
+        wants_output: bool = False,
+        cache: dict[LayerCall, Tensor] | None = None,
+    ) -> Recording:
+        """`cache` holds this call's outputs that can no longer change, from one run to the next.
 
-    def _intercept(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        visit, key = self._visit, (name, self._counts[name])
-        self._counts[name] += 1
-        if name == self._goal:
-            visit.inputs = (*args, *kwargs.values())
-            if not self._wants_output:
-                raise Stop
-        elif key in visit.outputs:
-            return _copied(visit.outputs[key])
-        self._is_final &= name not in self.unsettled
-        output = self._forwards[name](*args, **kwargs)
-        if name == self._goal:
-            visit.outputs[key] = output
-            raise Stop
-        if self._is_final and self._goal is not None and name in self._kept:
-            visit.outputs[key] = _copied(output)
-        return output
+        Only layers are cached. The modules around them may leave things for others to read.
+        """
+        recording, counts = Recording(call.hidden.clone()), Counter[str]()
+        copies: dict[int, Tensor] = {}
+        is_final = cache is not None
 
-    def _begin(self, batch: int, goal: str | None, wants_output: bool) -> Visit:
-        self._visit = Visit(self._memory[batch] if self._remembers else {})
-        self._goal, self._wants_output, self._is_final = goal, wants_output, True
-        self._counts: Counter[str] = Counter()
-        return self._visit
+        def copied(x: Tensor) -> Tensor:
+            if id(x) not in copies or not torch.equal(copies[id(x)], x):
+                copies[id(x)] = x.clone()
+            return copies[id(x)]
 
-    def visit(self, batch: int, layer: str, wants_output: bool = False) -> Visit:
-        visit = self._begin(batch, layer, wants_output)
-        with suppress(Stop):
-            self.calls[batch].run(self.block)
-        return visit
+        def intercept(name: str, *args: Any, **kwargs: Any) -> Tensor:
+            nonlocal is_final
+            key = name, counts[name]
+            counts[name] += 1
+            if cache and key in cache:
+                recording.outputs[key] = cache[key]
+                return cache[key].clone()
+            recording.inputs[key] = tuple(map(copied, (*args, *kwargs.values())))
+            if key == goal and not wants_output:
+                raise _Stop
+            output: Tensor = self._forwards[name](*args, **kwargs)
+            recording.outputs[key] = output
+            if key == goal:
+                raise _Stop
+            is_final &= name not in self.pending
+            if is_final and cache is not None:
+                cache[key] = output
+            return output.clone()
 
-    def finish(self, batch: int) -> Tensor:
-        """The block's output. The batch cannot be run again."""
-        self._begin(batch, None, False)
-        output = self.calls[batch].hidden_after(self.block)
-        self._memory[batch].clear()
-        return output
-
-
-class Recording:
-    """Stands in for the stream of a block that does not change, if memory allows: it runs once."""
-
-    def __init__(
-        self, block: Module, read: Collection[str], calls: list[Call], kept: Collection[str]
-    ) -> None:
-        self.calls = calls
-        self._inputs: list[dict[str, tuple[Tensor, ...]]] = []
-        self._outputs: list[Outputs] = []
-        self._results = []
-
-        def see(name: str, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-            self._inputs[-1].setdefault(name, _copied(inputs))
-            if name in kept:
-                self._outputs[-1].setdefault((name, 0), output.clone())
-
-        with watching(block, sorted({*read, *kept}), see):
-            for call in calls:
-                self._inputs.append({})
-                self._outputs.append({})
-                self._results.append(call.hidden_after(block))
-
-    def visit(self, batch: int, layer: str, wants_output: bool = False) -> Visit:
-        return Visit(self._outputs[batch], self._inputs[batch].get(layer, ()))
-
-    def finish(self, batch: int) -> Tensor:
-        return self._results[batch]
-
-    def close(self) -> None:
-        self._inputs.clear()
+        layers = {name: self.block.get_submodule(name) for name in self._forwards}
+        for name, layer in layers.items():
+            layer.forward = partial(intercept, name)
+        try:
+            with suppress(_Stop):
+                recording.result = call.run(self.block)
+        finally:
+            for layer in layers.values():  # a cycle would keep the device's memory
+                del layer.forward
+        return recording

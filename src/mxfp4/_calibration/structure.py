@@ -1,41 +1,43 @@
-"""Learns how a block uses its layers, by watching one short call."""
+"""Learns how a block uses its layers, from its run on every batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
-from mxfp4._calibration.batches import Call, first_tensor
-from mxfp4._calibration.layers import watching
-from mxfp4._layers.replacement import is_experts
+from mxfp4._calibration.batches import tensors_in
+from mxfp4._calibration.stream import Recording
+
+# Layers that always read the same tensor, and so are rounded as one matrix.
+Stage = tuple[str, ...]
 
 _TOLERANCE = 1e-3
+_SOLVED_ELEMENTS = 1 << 14
 
 
 @dataclass(frozen=True)
-class Stage:
-    """Layers that read the same tensor, and so are rounded as one matrix."""
+class Trace:
+    """Of one batch."""
 
-    layers: tuple[str, ...]
-    # The modules that ran since the stage before began, latest first. One may have made the input.
-    sources: tuple[str, ...] = ()
-    # Whether the input has a row for each token, as it does not behind a router.
-    sees_all_tokens: bool = False
+    # For each call of each layer, the place among all calls of the first that had its input.
+    reads: dict[str, list[int]]
+    # If the block only adds multiples of some layers' outputs to its input, those multiples.
+    residual_shares: dict[str, float]
 
 
-def _residual_shares(
-    hidden: Tensor, output: Tensor | None, ys: dict[str, Tensor]
-) -> dict[str, float]:
-    """If the block only adds multiples of some layers' outputs to its input, those multiples."""
-    if output is None or output.shape != hidden.shape:
+def _residual_shares(run: Recording) -> dict[str, float]:
+    hidden, results = run.hidden, tensors_in(run.result)
+    ys = {name: y for (name, n), y in run.outputs.items() if not n and y.numel() == hidden.numel()}
+    if not (ys and results and results[0].shape == hidden.shape):
         return {}
-    ys = {name: y for name, y in ys.items() if y.numel() == hidden.numel()}
-    added = (output - hidden).flatten().cpu().double()
-    if not ys or not all(tensor.isfinite().all() for tensor in (added, *ys.values())):
+
+    def tail(tensor: Tensor) -> Tensor:
+        return tensor.flatten()[-_SOLVED_ELEMENTS:].cpu().double()
+
+    added, terms = tail(results[0]) - tail(hidden), torch.stack([*map(tail, ys.values())], 1)
+    if not (added.sum() + terms.sum()).isfinite():
         return {}
-    terms = torch.stack([y.flatten() for y in ys.values()], 1).cpu().double()
     shares = torch.linalg.pinv(terms.T @ terms) @ (added @ terms)
     if not (terms @ shares - added).norm() < _TOLERANCE * added.norm():
         return {}
@@ -43,30 +45,20 @@ def _residual_shares(
     return {name: share for name, share in found if abs(share) > 10 * _TOLERANCE}
 
 
-def trace(block: Module, layers: list[str], call: Call) -> tuple[list[Stage], dict[str, float]]:
-    """The stages in the order that they run, and each layer's share in the residual stream."""
-    inputs: dict[str, Tensor] = {}
-    outputs: dict[str, Tensor] = {}
-    order: list[str] = []
+def trace(run: Recording) -> Trace:
+    places: dict[object, int] = {}
+    reads: dict[str, list[int]] = {}
+    for place, ((name, _), inputs) in enumerate(run.inputs.items()):
+        is_dense = len(inputs) == 1  # experts also take their picks, and are rounded on their own
+        key = id(inputs[0]) if is_dense else name
+        reads.setdefault(name, []).append(places.setdefault(key, place))
+    return Trace(reads, _residual_shares(run))
 
-    def see(name: str, arguments: tuple[Any, ...], output: Any) -> None:
-        if name not in order:
-            order.append(name)
-            if name in layers:
-                inputs[name], outputs[name] = arguments[0], output.clone()
 
-    with watching(block, [name for name, _ in block.named_modules()], see):
-        output = first_tensor(call.run(block))
-
-    groups: dict[object, list[str]] = {}
-    for name, x in inputs.items():
-        groups.setdefault(name if is_experts(block.get_submodule(name)) else id(x), []).append(name)
-    stages, since = [], 0
-    for names in groups.values():
-        start, rows = order.index(names[0]), inputs[names[0]].shape[:-1].numel()
-        sources = tuple(reversed(order[since:start]))
-        stages.append(Stage(tuple(names), sources, rows == call.hidden.shape[:-1].numel()))
-        since = start
-    # Other batches may reach the rest.
-    stages += [Stage((name,)) for name in layers if name not in inputs]
-    return stages, _residual_shares(call.hidden, output, outputs)
+def find_stages(layers: Sequence[str], traces: Sequence[Trace]) -> list[Stage]:
+    """Of those layers that some batch reaches, in the order that they run."""
+    groups: dict[tuple[tuple[int, ...], ...], list[str]] = {}
+    for name in layers:
+        groups.setdefault(tuple(tuple(t.reads.get(name, ())) for t in traces), []).append(name)
+    order = sorted(filter(any, groups), key=lambda reads: max(each[0] for each in reads if each))
+    return [tuple(groups[reads]) for reads in order]

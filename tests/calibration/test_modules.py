@@ -78,7 +78,7 @@ def test_the_refit_follows_a_real_drift_but_not_noise(fits_outputs):
         wanted = float_x @ weight.T if fits_outputs else float_x
         for half, rows in enumerate(torch.arange(len(x)).chunk(2)):
             moments.add(half, x[rows], wanted[rows])
-        return fitting.fit("layer", [moments])[0].wanted
+        return fitting.fit("layer", [moments], "even")[0].wanted
 
     assert relative_error(refitted(1.5 * x), 1.5 * weight) < 0.15  # unchanged, it would be 0.33
     # Plain ridge regression would move it several times as far.
@@ -139,13 +139,10 @@ def test_the_report_gives_each_error_and_what_was_left_out(capsys):
     *_, report = errors(Net(), iter(batches()), **W4A16)
     assert sorted(report.errors) == sorted(report.quantized)
     assert all(0.005 < error < 0.2 for error in report.errors.values())
-    # A factor cannot pass through tanh.
-    assert report.notes == {
-        block.UNSMOOTHED: ["first", *(f"blocks.{i}.down" for i in range(3)), "last"]
-    }
+    assert not report.notes
     assert f"blocks.1: up {report.errors['blocks.1.up']:.1%}, down " in str(report)
     assert "Calibrated on 1,024 tokens" in str(report)
-    assert "[100%] last" in capsys.readouterr().err
+    assert "%] last: error up to" in capsys.readouterr().err
 
 
 def test_a_sequential_model_gains_and_keeps_what_was_skipped():
@@ -167,7 +164,7 @@ def test_the_result_depends_only_on_the_inputs(monkeypatch):
     with torch.inference_mode(), torch.autocast("cpu"):
         quantize_model(second, calibration=[{"x": x} for x in data])
     assert_same_state(second, first.state_dict())
-    monkeypatch.setattr(block, "_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(block, "_CACHED_BYTES", 0)
     quantize_model(third, calibration=[(x,) for x in data])
     assert_same_state(third, first.state_dict())
 
@@ -186,26 +183,24 @@ class Sharing(Net):
         return self.last(x + shared["normed"])
 
 
-def test_smoothing_that_holds_in_a_block_but_not_in_the_model_is_left_out():
+def test_blocks_may_leave_things_for_the_model_to_read():
     plain, calibrated, report = errors(Sharing(Leaky), batches(), **W4A16)
     assert calibrated < 0.7 * plain
-    assert report.notes[block.UNSMOOTHED].count("blocks.2.up") == 1
+    assert not report.notes
 
 
-def test_smoothing_spares_a_float_reader_that_the_data_does_not_show():
-    class Gated(Block):
-        def __init__(self):
-            super().__init__()
-            self.alarm = nn.Linear(64, 1)
-
-        def forward(self, x):
-            normed = self.norm(x)
-            return (x + self.down(self.up(normed).tanh())).where(self.alarm(normed) < 1e3, 0)
-
-    model = Net(Gated)
-    before = model.blocks[0].norm.weight.clone()
-    quantize_model(model, calibration=batches(), skip="alarm", **W4A16)
-    assert torch.equal(model.blocks[0].norm.weight, before)
+@pytest.mark.parametrize("rotation", [None, "hadamard32"])
+@pytest.mark.parametrize("activations", ALL_MODES)
+def test_no_tensor_changes_but_the_quantised_weights(activations, rotation):
+    """So an adapter, or any other reader of a norm or a layer, means what it did."""
+    model = Net()
+    before = copy.deepcopy(model.state_dict())
+    report = quantize_model(
+        model, calibration=batches(), activations=activations, rotation=rotation
+    )
+    after = model.state_dict()
+    for name in before.keys() - {f"{layer}.weight" for layer in report.quantized}:
+        assert torch.equal(after[name], before[name])
 
 
 def test_a_model_without_a_backward_pass_is_calibrated_without_gradients():
@@ -239,7 +234,7 @@ def test_layers_that_the_data_says_little_about_are_still_rounded_soundly():
         ([torch.ones(3, 32)], ValueError, "has 3 tokens; it needs at least 64"),
         ("corpus.txt", TypeError, "calibration is a str; pass the model's inputs"),
         (["some text"], TypeError, "batch 0 holds no tensor"),
-        ([torch.ones(99, 31)], ValueError, "cannot run the first calibration batch: .*shapes"),
+        ([torch.ones(99, 31)], ValueError, "cannot run calibration batch 0: .*shapes"),
         ([torch.ones(99, 32), torch.ones(99, 32) * torch.nan], ValueError, "of first hold NaN"),
     ],
 )

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._calibration import block, fitting
+from mxfp4._calibration import fitting
 from mxfp4._tools.cli import main
 from mxfp4.nn import quantize_model
 from tests.models.hugging_face import MIXTURES, TINY, Auto, assert_same_model, logits, transformers
@@ -17,15 +17,14 @@ from tests.support import relative_error
 
 W4A16 = {"activations": "unquantized"}
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-# Each with the layers that cannot be smoothed.
 FAMILIES = {
-    "llama": (GROUPED | {"attention_bias": True, "mlp_bias": True}, set()),
-    "gemma3_text": (GROUPED, set()),  # its norms multiply by one more than their weights
-    "phi3": (GROUPED, set()),  # fused layers
-    "olmo2": ({}, {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}),  # norms come after
-    "gpt2": ({}, {"c_proj"}),  # Conv1D, and GELU
-    "granitemoe": ({}, {"experts"}),
-    "gpt_oss": ({}, {"experts"}),
+    "llama": GROUPED | {"attention_bias": True, "mlp_bias": True},
+    "gemma3_text": GROUPED,  # norms also follow the layers
+    "phi3": GROUPED,  # fused layers
+    "olmo2": {},  # norms only follow the layers
+    "gpt2": {},  # Conv1D
+    "granitemoe": {},
+    "gpt_oss": {},
 }
 
 
@@ -57,12 +56,9 @@ def gain(model, inputs, **options):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_each_family_gains(kind, device):
-    sizes, unsmoothed = FAMILIES[kind]
-    model = tiny(kind, **sizes).to(device)
+    model = tiny(kind, **FAMILIES[kind]).to(device)
     share, report = gain(model, lambda: {"input_ids": ids().to(device)}, **W4A16)
     assert share < 0.75
-    names = report.notes.pop(block.UNSMOOTHED, [])
-    assert {name.rpartition(".")[2] for name in names} == unsmoothed
     assert not report.notes
 
 

@@ -1,0 +1,1 @@
+from tests.models.conftest import device  # noqa: F401
