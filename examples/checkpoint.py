@@ -17,7 +17,7 @@ config = LlamaConfig(
     num_attention_heads=2,
 )
 model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device)
-mxfp4.nn.quantize_model(model, activations="unquantized")
+mxfp4.nn.quantize_model(model)
 
 with tempfile.TemporaryDirectory() as folder:
     model.save_pretrained(folder)

@@ -16,7 +16,7 @@ tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_id
 
 base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
 twin = copy.deepcopy(base)  # only for the check below
-report = mxfp4.nn.quantize_model(base, activations="unquantized")
+report = mxfp4.nn.quantize_model(base)
 for layer in report.quantized:
     rounded = base.get_submodule(layer).weight.unpack().dequantize(torch.float32)
     twin.get_submodule(layer).weight.data = rounded

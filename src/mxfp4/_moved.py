@@ -27,6 +27,7 @@ _HOMES = {
     "_ColumnShard": "_layers.parallel:_ColumnShard",
     "_DefaultPatterns": "_layers.selection:_DefaultPatterns",
     "_DefaultSkip": "_layers.selection:_DefaultSkip",
+    "_FollowTensors": "_moved:_FollowTensors",
     "_Quantize": "_integrations.transformers.quantizer:_Quantize",
     "_Quantizer": "_integrations.transformers.quantizer:_Quantizer",
     "_RowShard": "_layers.parallel:_RowShard",
@@ -38,8 +39,8 @@ _HOMES = {
     "refuse_packed": "_layers.state:refuse_packed",
     "show_floats": "_layers.training_readers:show_floats",
     # These are public, but the releases below pickled them under private paths.
-    **{name: f"nn:{name}" for name in ("Linear", "quantize_model")},
-    "_FollowTensors": "_moved:_FollowTensors",
+    "Linear": "nn:Linear",
+    "quantize_model": "nn:quantize_model",
 }
 
 # The private modules that released commits wrote into pickles, with the names in each. These lines

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import runpy
 import subprocess
 import sys
 
@@ -84,6 +85,7 @@ KINDS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
 @pytest.mark.parametrize("kind", KINDS)
 def test_existing_adapters_of_any_kind_get_the_same_gradients(kind):
     config, packs_query = KINDS[kind]
@@ -136,6 +138,7 @@ def test_adapted_experts_stay_in_float_and_train(kind, options):
 
 
 @each_adapter_on_experts
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
 def test_an_adapter_on_packed_experts_is_refused_on_every_route(tmp_path, kind, options):
     (tuned := with_adapters(exact_model(kind), **options)).save_pretrained(tmp_path)
     # With its targets as they were written, which is how an older PEFT saves them.
@@ -260,3 +263,12 @@ def test_transformers_trainer_accepts_a_model_that_was_quantised_while_loading(t
     with pytest.raises(ValueError, match="adapters"):
         validate_quantization_for_training(model)
     validate_quantization_for_training(with_adapters(model))
+
+
+def test_a_peft_whose_internals_differ_is_refused_by_name(monkeypatch):
+    from mxfp4._integrations import peft_checks
+
+    name = "convert_peft_config_for_transformers"
+    monkeypatch.delattr(f"peft.utils.transformers_weight_conversion.{name}")
+    with pytest.raises(ImportError, match=rf"cannot work with peft .*:{name} is missing"):
+        runpy.run_path(peft_checks.__file__)

@@ -1,6 +1,7 @@
 """`save_pretrained` writes a checkpoint that loads, however the layers came there, or refuses."""
 
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -124,3 +125,13 @@ def test_a_hub_mixin_is_refused_unless_its_own_code_makes_the_layers(tmp_path):
     own.save_pretrained(tmp_path)
     x = torch.randn(2, 32)
     assert torch.equal(Net.from_pretrained(tmp_path).layer(x), replaced.layer(x))
+
+
+def test_a_ranks_shard_is_refused(tmp_path):
+    quantize_model(model := exact_model("llama"))
+    style = mxfp4.nn.ColwiseParallel()
+    style.src_data_rank = None  # so that no process group is needed
+    mesh = SimpleNamespace(ndim=1, device_type="cpu", size=lambda: 2, get_local_rank=lambda: 0)
+    style._apply(model.model.layers[0].mlp.up_proj, mesh)
+    with pytest.raises(ValueError, match="up_proj holds only this rank's shard"):
+        model.save_pretrained(tmp_path)
