@@ -77,14 +77,8 @@ class Outcome:
         return CalibratedReport(**vars(selection) | ours)
 
     def install(self, model: Module) -> None:
-        """Changes the model. If that fails, it is put back as it was."""
-        mode, layers = self.mode, {name: model.get_submodule(name) for name in self.weights}
-        try:
-            for name in layers:
-                replace_layer(model, name, self.weights.pop(name), mode.activations, mode.rule)
-                if name in self.pre_quant_scales:
-                    model.get_submodule(name).pre_quant_scale = self.pre_quant_scales[name]
-        except BaseException:
-            for name, layer in layers.items():
-                model.set_submodule(name, layer)
-            raise
+        mode = self.mode
+        for name in list(self.weights):
+            replace_layer(model, name, self.weights.pop(name), mode.activations, mode.rule)
+            if name in self.pre_quant_scales:
+                model.get_submodule(name).pre_quant_scale = self.pre_quant_scales[name]

@@ -78,15 +78,13 @@ def restored_on_failure(model: torch.nn.Module) -> Iterator[None]:
     # Children, parameters and hooks are in dicts of their own.
     tables += [each for own in tables for each in own.values() if type(each) in (dict, OrderedDict)]
     contents = [dict(table) for table in tables]
-    flags = [
-        (parameter, parameter.data, parameter.requires_grad) for parameter in model.parameters()
-    ]
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
         yield
     except BaseException:
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             table.update(content)
-        for parameter, data, requires_grad in flags:
-            parameter.data, parameter.requires_grad = data, requires_grad
+        for parameter, requires_grad in flags:
+            parameter.requires_grad = requires_grad
         raise
