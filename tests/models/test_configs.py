@@ -35,7 +35,9 @@ STORED, LOADED = f"language_model.{UP}", "model.language_model.layers.0.mlp.up_p
 
 
 def convert(source, *flags):
-    assert main(["convert", str(source), str(source.with_name("converted")), *flags]) == 0
+    """To W4A4 unless the flags say otherwise, as the producers' checkpoints are."""
+    arguments = str(source), str(source.with_name("converted")), "--activations", "mxfp4", *flags
+    assert main(["convert", *arguments]) == 0
     return source.with_name("converted")
 
 

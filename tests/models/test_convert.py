@@ -170,6 +170,7 @@ NEEDED = [
     "tokenizer/vocab.txt",
 ]
 NOT_NEEDED = ["custom.py", "logo.png", "onnx/config.json", "onnx/model.onnx", "weights.other"]
+NOT_NEEDED += ["chats.jsonl"]
 
 
 def test_subfolders_and_any_tokeniser_are_copied_and_the_rest_is_named(source, out, capsys):
@@ -312,6 +313,33 @@ def test_a_file_that_appears_during_the_conversion_is_kept(source, out, monkeypa
     monkeypatch.setattr(conversion, "save_file", save_while_the_user_works)
     assert convert(source, out, "--overwrite", "--rule", "ceil") == 1
     assert contents(out) == before | {out / "notes.md": b"mine"}
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "model.GGUF", "model.safetensors"])
+def test_a_destination_that_names_a_file_of_weights(source, tmp_path, refused, name):
+    refused(source, tmp_path / name, words="a conversion writes a folder")
+
+
+def test_a_read_only_folder_is_not_overwritten(source, out, refused, monkeypatch):
+    write(source, {"templates/tools.jinja": ""})
+    assert convert(source, out) == 0
+    monkeypatch.setattr(os, "access", lambda path, _: Path(path).name != "templates")  # as root too
+    refused(source, out, "--overwrite", words="templates is read-only")
+
+
+def test_once_the_model_is_replaced_nothing_is_a_failure(source, out, monkeypatch, caplog):
+    assert convert(source, out) == 0
+    remove = shutil.rmtree
+
+    def failing(path, **options):
+        if Path(path).name == "old":
+            raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+        remove(path, **options)
+
+    monkeypatch.setattr(shutil, "rmtree", failing)
+    assert convert(source, out, "--overwrite", "--rule", "ceil") == 0
+    assert "cannot tidy up" in caplog.text
+    assert_same_model(mxfp4.from_pretrained(out), quantized(rule="ceil"))
 
 
 def test_the_source_is_never_the_destination(source, tmp_path, refused):

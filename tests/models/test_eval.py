@@ -1,4 +1,4 @@
-"""`mxfp4 eval`, and the reading of text files."""
+"""`mxfp4 eval`."""
 
 import json
 import math
@@ -8,11 +8,10 @@ import torch
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import DOWN, copy_of, edited_tensors
+from tests.models.checkpoints import DOWN, copy_of, edited_json, edited_tensors
 from tests.models.hugging_face import Auto, exact_model, quantized, transformers
 
 WORDS = [f"w{number}" for number in range(64)]
-CHAT = [{"role": "w5", "content": "w6 w7"}]
 
 
 def tokenizer_of(words=WORDS, marks_start=False):
@@ -32,60 +31,6 @@ def save_tokenizer(folder, **options):
     tokenizer = tokenizer_of(**options)
     tokenizer.save_pretrained(folder)
     return tokenizer
-
-
-@pytest.fixture
-def read(tmp_path):
-    from mxfp4._integrations.transformers.texts import Text
-
-    def windows(content, name="text.txt", count=9, length=99, tokenizer=None, **options):
-        file = tmp_path / name
-        file.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Text(file).windows(tokenizer or tokenizer_of(), count, length, **options).tolist()
-
-    return windows
-
-
-@pytest.mark.parametrize("name", ["text.jsonl", "text.txt"])
-@pytest.mark.parametrize(("start", "end"), [("", "\n"), ("\ufeff", "\r\n"), ("\n", "\n\n")])
-def test_json_lines_of_texts_and_chats(read, name, start, end):
-    records = {"text": "w2\u2028w3", "id": 1}, "w4", {"messages": CHAT}, {"text": ""}, CHAT
-    lines = "".join(json.dumps(record, ensure_ascii=False) + end for record in records)
-    assert read(start + lines, name) == [[2, 3, 62, 4, 62, 5, 6, 7, 5, 6, 7]]
-
-
-def test_windows_are_the_first_or_spread_and_start_as_the_model_expects(read):
-    text = " ".join(WORDS[2:15])
-    assert read(text, count=2, length=3) == [[2, 3, 4], [5, 6, 7]]
-    assert read(text, count=2, length=3, spread=True) == [[2, 3, 4], [8, 9, 10]]
-    marking = tokenizer_of(marks_start=True)
-    assert read(text, count=2, length=3, tokenizer=marking) == [[63, 2, 3], [63, 4, 5]]
-
-
-def test_a_long_file_is_sampled_from_end_to_end(read):
-    text = "w2  " * 5000 + "w3  " * 5000
-    assert read(text, count=4, length=2) == [[2, 2]] * 4
-    rows = read(text, count=4, length=2, spread=True)
-    assert (rows[0], rows[-1]) == ([2, 2], [3, 3])
-
-
-@pytest.mark.parametrize(
-    ("content", "name", "message"),
-    [
-        (" \n", "a.txt", "holds no text"),
-        ("w2", "a.txt", "fewer than two tokens"),
-        ("caf\xe9".encode("latin-1"), "a.txt", "not UTF-8"),
-        ("w2 w3".encode("utf-16-le"), "a.txt", "NUL characters"),
-        ('{"text": "w2"}\n{"text": ', "a.txt", "line 2 is not JSON"),
-        ('[\n{"text": "w2"}\n]', "a.json", "line 1 is not JSON"),
-        ('{"text": "w2"}\n\n{"prompt": "w3"}', "a.jsonl", "line 3 must be a string"),
-        ('{"messages": [{"role": "w5"}]}', "a.jsonl", "line 1 must be a string"),
-        ('{"text": "w2 \\ud800"}', "a.jsonl", "not valid Unicode"),
-    ],
-)
-def test_a_bad_file_is_named_with_the_cause(read, content, name, message):
-    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
-        read(content, name)
 
 
 @pytest.fixture
@@ -156,3 +101,23 @@ def test_what_cannot_be_scored_is_refused(case, tmp_path, capsys):
     for flags in ["--activations", "fp8"], ["--windows", 0], ["--length", 10**6], ["--device", "x"]:
         with pytest.raises(SystemExit, match="2"):
             evaluate(original, text, *flags)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_models_files_as_windows_saves_them(case, capsys, encoding):
+    original, _, text, _ = case
+    text.write_text(json.dumps([{"role": "w5", "content": text.read_text()}]))
+    assert evaluate(original, text) == 0
+    expected = capsys.readouterr().out
+    for file in *original.glob("*.json"), original / "chat_template.jinja":
+        file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert evaluate(original, text) == 0
+    assert capsys.readouterr().out == expected
+
+
+def test_a_fault_of_the_tokeniser_is_named_as_such(case, capsys):
+    original, _, text, _ = case
+    with edited_json(original / "tokenizer_config.json") as config:
+        config["model_max_length"] = "2048"
+    assert evaluate(original, text) == 1
+    assert f"{original}: its tokeniser cannot be loaded" in capsys.readouterr().err

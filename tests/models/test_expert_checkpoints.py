@@ -75,7 +75,9 @@ def test_modes_rules_and_rotations_come_back(tmp_path, kind):
     converted = convert(model, tmp_path, "--rotation", "--rule", "ceil")
     mxfp4.nn.quantize_model(whole := copy.deepcopy(model), rule="ceil", rotation="hadamard32")
     assert torch.equal(logits(mxfp4.from_pretrained(converted)), logits(whole))
-    mxfp4.nn.quantize_model(model, rule="ceil", rotation="hadamard32", skip="self_attn")
+    mxfp4.nn.quantize_model(
+        model, activations="mxfp4", rule="ceil", rotation="hadamard32", skip="self_attn"
+    )
     mxfp4.nn.quantize_model(model, **W4A16)
     model.save_pretrained(tmp_path / "saved")
     loaded = mxfp4.from_pretrained(tmp_path / "saved")

@@ -43,6 +43,10 @@ class Checkpoint(Mapping[str, Tensor | MXFP4Tensor]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the tensors themselves, since the files may be gone when it is opened."""
+        return dict, (dict(self),)
+
     def __repr__(self) -> str:
         return f"<{len(self)} tensors in {self._path}>"
 

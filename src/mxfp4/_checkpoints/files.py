@@ -16,6 +16,7 @@ from mxfp4._core.rotation import Rotation
 from mxfp4._core.text import one_line, printable
 
 CONFIG = "config.json"
+FLOAT_TYPES = ("BF16", "F16", "F32", "F64")  # as safetensors spells them
 # For a header or an index. It is also the safetensors library's own limit.
 LARGEST_HEADER_BYTES = 100_000_000
 # transformers copies a config several times over, value by value.

@@ -8,7 +8,6 @@ import os
 import weakref
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy
@@ -68,11 +67,6 @@ class _Tensor:
         if element := _ELEMENT_TYPES.get(self.tensor_type):
             return data.view(element).reshape(shape)
         return data.reshape(gguf.quant_shape_to_byte_shape(shape, self.tensor_type))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """An open file cannot be pickled, so its data is."""
-        sizes = self.shape, int(self.shape.prod()), self.n_bytes, self._record.offset
-        return gguf.ReaderTensor, (self.name, self.tensor_type, *sizes, self.data, None)
 
 
 def _shape(tensor: _Tensor) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ parent/
     old/                  what is being replaced, between the two renames
 """
 
+import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -72,6 +73,11 @@ def staged(destination: Path, check_replaceable: Callable[[], None]) -> Iterator
             if destination.exists():
                 destination.rename(work / "old")
             (work / "new").rename(destination)
-            _flush(destination.parent)
-        finally:
+        except BaseException:
             _roll_back(work, destination)
+            raise
+        try:  # the work is done, and an error would say that it is not
+            _flush(destination.parent)
+            _roll_back(work, destination)
+        except OSError as error:
+            logging.getLogger("mxfp4").warning("cannot tidy up %s: %s", work, error)

@@ -1,51 +1,87 @@
-"""Writes a model as a compressed-tensors checkpoint, holding one shard at a time."""
+"""Writes a model as a compressed-tensors checkpoint, one shard at a time.
 
-import codecs
+Whatever is not quantised is copied from the source's files, with or without calibration.
+"""
+
+import filecmp
 import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from mxfp4._calibration.grid import Mode
+from mxfp4._calibration.model import calibrate
 from mxfp4._checkpoints import shards
 from mxfp4._checkpoints.compressed_tensors import EXTENSION
-from mxfp4._checkpoints.files import CONFIG, CheckpointError, Stored, user_path
+from mxfp4._checkpoints.files import CONFIG, Stored, user_path
 from mxfp4._checkpoints.staging import staged
-from mxfp4._integrations.transformers.companions import companions, files_in, is_hidden, is_index
+from mxfp4._core.progress import showing_progress
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._integrations.transformers import companions, texts
 from mxfp4._integrations.transformers.destination import check_contents, check_place, digest
-from mxfp4._integrations.transformers.rewriting import Options as Options
+from mxfp4._integrations.transformers.floats import float_tensors, load_float_model
 from mxfp4._integrations.transformers.rewriting import Rewriter, choose
 from mxfp4._integrations.transformers.source import Source
+from mxfp4._layers.replacement import float_weights
 from mxfp4._layers.selection import Report
 
-
-def _float_tensors(source: Source) -> list[Stored]:
-    tensors = [entry for entry in source.entries.values() if isinstance(entry, Stored)]
-    if source.quantization or len(tensors) < len(source.entries):
-        method = source.quantization.get("quant_method", "MXFP4")
-        raise CheckpointError(
-            source.folder, f"it is quantised already ({method}); use the original"
-        )
-    return tensors
+# A layer's statistics need tokens in proportion to its input features.
+_TOKENS_PER_FEATURE = 12
+_FEWEST_TOKENS, _MOST_TOKENS = 1 << 14, 1 << 17
 
 
-def _write_shard(
-    file: Path, entries: list[Stored], convert: Callable[[Stored], dict[str, Tensor]]
-) -> dict[str, int]:
-    """Returns the size of each tensor written."""
-    tensors = {name: tensor for entry in entries for name, tensor in convert(entry).items()}
-    try:
-        save_file(tensors, file, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"cannot write {file.name}: {error}") from None
-    return {name: tensor.nbytes for name, tensor in tensors.items()}
+@dataclass(frozen=True)
+class Options:
+    mode: Mode
+    skip: list[str]
+    overwrite: bool
+    text: texts.Text | None  # to calibrate on
+    tokens: int | None  # how much of it, at most
+
+
+def _calibrate(
+    source: Source, report: Report, text: texts.Text, options: Options
+) -> tuple[Report, Mapping[str, Sequence[MXFP4Tensor]]]:
+    model, layers = source.skeleton, report.quantized
+    widest = max(w.shape[-1] for name in layers for w in float_weights(model.get_submodule(name)))
+    tokens = options.tokens or min(max(_TOKENS_PER_FEATURE * widest, _FEWEST_TOKENS), _MOST_TOKENS)
+    length = min(texts.WINDOW, texts.longest_window(model), tokens)
+    tokenizer = texts.open_tokenizer(source.folder)
+    windows = text.windows(tokenizer, tokens // length, length, spread=True)
+    texts.check_vocabulary(model, windows)
+    outcome = calibrate(load_float_model(source), layers, [windows], options.mode)
+    return outcome.report(report), outcome.weights
+
+
+def _write_shards(folder: Path, by_shard: Mapping[str, list[Stored]], rewriter: Rewriter) -> None:
+    """`by_shard` has the source's tensors, by the file that each is to go into."""
+    weight_map: dict[str, str] = {}
+    total, done, written = sum(e.nbytes for entries in by_shard.values() for e in entries), 0, 0
+    with showing_progress("Converting") as show:
+        for name, entries in by_shard.items():
+            tensors: dict[str, Tensor] = {}
+            for entry in entries:
+                tensors |= rewriter.tensors_for(entry)
+                done += entry.nbytes
+                show(done / total, entry.file.name)
+            try:
+                save_file(tensors, folder / name, metadata={"format": "pt"})
+            except SafetensorError as error:
+                raise OSError(f"cannot write {name}: {error}") from None
+            weight_map |= dict.fromkeys(tensors, name)
+            written += sum(tensor.nbytes for tensor in tensors.values())
+    if len(by_shard) > 1:
+        index = {"metadata": {"total_size": written}, "weight_map": weight_map}
+        _write_json(folder / shards.INDEX, index)
 
 
 def _write_json(file: Path, document: object) -> None:
@@ -55,71 +91,70 @@ def _write_json(file: Path, document: object) -> None:
 def _copy(original: Path, copy: Path) -> str:
     """Returns the copy's digest."""
     copy.parent.mkdir(parents=True, exist_ok=True)
-    if original.suffix == ".json":  # transformers cannot read one with a byte-order mark
-        copy.write_bytes(original.read_bytes().removeprefix(codecs.BOM_UTF8))
-    else:
+    if (contents := companions.as_plain_utf8(original)) is None:
         shutil.copyfile(original, copy)
+    else:
+        copy.write_bytes(contents)
     return digest(copy)
 
 
-def _other_files(source: Source) -> tuple[list[str], list[str]]:
+def _other_files(source: Source, text: texts.Text | None) -> tuple[list[str], list[str]]:
     """Those to copy, and those that are left behind."""
     rewritten = {CONFIG, *(file.name for file in shards.find(source.folder))}
-    names = [name for name in files_in(source.folder) if name not in rewritten]
+    names = [name for name in companions.files_in(source.folder) if name not in rewritten]
     files = {name: source.folder / name for name in names}
-    wanted = set(companions({name: f.stat().st_size for name, f in files.items() if f.is_file()}))
-    left = [name for name in names if not (name in wanted or is_hidden(name) or is_index(name))]
-    return sorted(wanted), left
+    sizes = {name: file.stat().st_size for name, file in files.items() if file.is_file()}
+    wanted = set(companions.companions(sizes))
+    if text:  # it may be private, under whatever name the source has it
+        wanted -= {name for name in wanted if filecmp.cmp(files[name], text.file.path, False)}
+    listed = (n for n in names if not (companions.is_hidden(n) or companions.is_index(n)))
+    return sorted(wanted), [name for name in listed if name not in wanted]
 
 
-def _shard_names(count: int) -> list[str]:
-    if count == 1:
-        return [shards.SINGLE_FILE]
-    return [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+def _by_shard(tensors: list[Stored]) -> dict[str, list[Stored]]:
+    """The result has one shard for each of the source's."""
+    by_file = defaultdict(list)
+    for entry in tensors:
+        by_file[entry.file].append(entry)
+    if (count := len(by_file)) == 1:
+        return {shards.SINGLE_FILE: tensors}
+    numbered = enumerate(by_file.values(), 1)
+    return {f"model-{number:05}-of-{count:05}.safetensors": each for number, each in numbered}
 
 
-def convert(
-    source: Source, destination: Path, options: Options, advance: Callable[[Stored], None]
-) -> tuple[Report, list[str]]:
-    """Returns the report, and the source's files that were left behind.
+def _without_quantization(settings: dict[str, Any]) -> dict[str, Any]:
+    """A float model that was merged from a quantised one can still have that one's entry."""
+    return {
+        key: _without_quantization(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key != "quantization_config"
+    }
 
-    Calls `advance` with each source tensor when it is done.
-    """
+
+def convert(source: Source, destination: Path, options: Options) -> tuple[Report, list[str]]:
+    """Returns the report, and the source's files that were left behind."""
     destination = Path(os.path.realpath(user_path(destination)))
     check_place(source.folder, destination)
-    by_file = defaultdict(list)
-    for entry in _float_tensors(source):
-        by_file[entry.file].append(entry)
-    report = choose(source, options.skip)
-    rewriter = Rewriter(source, report, options)
-    names, (copies, left) = _shard_names(len(by_file)), _other_files(source)
-    written = {CONFIG, *names, *copies, *([shards.INDEX] if len(names) > 1 else [])}
-
-    def converted(entry: Stored) -> dict[str, Tensor]:
-        tensors = rewriter.tensors_for(entry)
-        advance(entry)
-        return tensors
+    by_shard = _by_shard(float_tensors(source))
+    report, (copies, left) = choose(source, options.skip), _other_files(source, options.text)
+    written = {CONFIG, *by_shard, *copies, *([shards.INDEX] if len(by_shard) > 1 else [])}
 
     check = partial(check_contents, destination, written, options.overwrite)
     with staged(destination, check) as folder:
-        weight_map: dict[str, str] = {}
-        total_size = 0
-        for name, entries in zip(names, by_file.values(), strict=True):
-            sizes = _write_shard(folder / name, entries, converted)
-            weight_map |= dict.fromkeys(sizes, name)
-            total_size += sum(sizes.values())
-        if shards.INDEX in written:
-            index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-            _write_json(folder / shards.INDEX, index)
-        copied = {name: _copy(source.folder / name, folder / name) for name in copies}
+        calibrated: Mapping[str, Sequence[MXFP4Tensor]] = {}
+        if options.text:
+            report, calibrated = _calibrate(source, report, options.text, options)
+        rewriter = Rewriter(source, report.quantized, options.mode, calibrated)
+        _write_shards(folder, by_shard, rewriter)
         quantization = rewriter.config()
-        quantization[EXTENSION]["copied"] = (
-            copied  # so that --overwrite can tell them from a user's
-        )
+        # With these digests, --overwrite can tell the copies from a user's files.
+        copied = {name: _copy(source.folder / name, folder / name) for name in copies}
+        quantization[EXTENSION]["copied"] = copied
         # Last, so that not even the staging folder passes for a model before it is one.
-        _write_json(folder / CONFIG, source.settings | {"quantization_config": quantization})
+        settings = _without_quantization(source.settings) | {"quantization_config": quantization}
+        _write_json(folder / CONFIG, settings)
         for shard in folder.glob("*.safetensors"):  # the library makes them private
             shutil.copymode(folder / CONFIG, shard)
     sizes = {name: entry.nbytes for name, entry in source.entries.items()}
-    share = sum(sizes[name] for name in rewriter.weights) / sum(sizes.values())
+    share = sum(sizes[name] for name in rewriter.quantized) / sum(sizes.values())
     return replace(report, share=share), left

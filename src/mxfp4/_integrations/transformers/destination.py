@@ -8,8 +8,8 @@ from pathlib import Path
 from mxfp4._checkpoints import shards
 from mxfp4._checkpoints.compressed_tensors import EXTENSION
 from mxfp4._checkpoints.files import CONFIG, CheckpointError, interpreting, read_json
-from mxfp4._core.text import one_line
-from mxfp4._integrations.transformers.companions import files_in
+from mxfp4._core.text import one_line, printable
+from mxfp4._integrations.transformers.companions import WEIGHTS, files_in
 
 _CHUNK_BYTES = 1 << 20
 
@@ -40,6 +40,14 @@ def _written_by_us(folder: Path) -> set[str]:
     if weights == {shards.SINGLE_FILE}:
         return unchanged | weights
     return unchanged | weights | {shards.INDEX} if (folder / shards.INDEX).is_file() else unchanged
+
+
+def check_name(destination: Path) -> None:
+    if destination.suffix.lower() in WEIGHTS:
+        raise ValueError(
+            f"{printable(destination)} names a {destination.suffix} file, but a conversion writes "
+            "a folder of safetensors files with their config; name a folder"
+        )
 
 
 def check_place(source: Path, destination: Path) -> None:
@@ -75,3 +83,6 @@ def check_contents(destination: Path, replacements: Collection[str], overwrite: 
             f"--overwrite will not delete: {one_line(', '.join(strangers))}; move that away, or "
             "name another folder"
         )
+    for folder, _, _ in os.walk(destination):
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} is read-only, so --overwrite cannot delete it")

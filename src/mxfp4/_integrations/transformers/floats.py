@@ -1,26 +1,45 @@
-"""Builds a transformers model from a checkpoint that is not quantised."""
+"""Reads a checkpoint that is not quantised."""
 
 from typing import Any
 
 import torch
 
-from mxfp4._checkpoints.files import CheckpointError, Stored
+from mxfp4._checkpoints import rotations
+from mxfp4._checkpoints.files import FLOAT_TYPES, CheckpointError, Stored
 from mxfp4._integrations.transformers.config import read_config
 from mxfp4._integrations.transformers.source import Source
 
-_FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
+
+def float_tensors(source: Source) -> list[Stored]:
+    """All that are stored, once it is clear that they make up the model and mean what they say.
+
+    The tensors decide that: a merge to floats often keeps its base's `quantization_config`.
+    """
+    method = source.quantization.get("quant_method", "MXFP4")
+    if source.is_quantized:
+        raise CheckpointError(
+            source.folder, f"it is quantised already ({method}); use the original"
+        )
+    if rotations.declared(source.config_file, source.quantization):
+        raise CheckpointError(
+            source.config_file,
+            "its quantization_config says that the weights are rotated; use the original, or "
+            "delete that entry if it is left over from another model",
+        )
+    for name, supply in source.supplies.items():
+        for entry in supply.entries if source.supplies.state[name].is_floating_point() else ():
+            # transformers would cast codes to floats without a word.
+            if isinstance(entry, Stored) and entry.dtype not in FLOAT_TYPES:
+                raise CheckpointError(entry.file, f"{entry} is not stored as plain floats")
+    for entry in source.supplies.strays:
+        source.check_stray(entry)
+    return [entry for entry in source.entries.values() if isinstance(entry, Stored)]
 
 
 def load_float_model(source: Source, dtype: torch.dtype | None = None) -> Any:
     """On the CPU. transformers is not handed the folder, so it reads no pickle and runs no code."""
-    needed: list[Stored] = []
-    for name, supply in source.supplies.items():
-        is_float = source.supplies.state[name].is_floating_point()
-        for entry in supply.entries:
-            # transformers would cast codes to floats without a word.
-            if not isinstance(entry, Stored) or (is_float and entry.dtype not in _FLOAT_TYPES):
-                raise CheckpointError(entry.file, f"{entry.name!r} is not stored as plain floats")
-            needed.append(entry)
+    unused = {entry.name for entry in source.supplies.strays}
+    needed = [entry for entry in float_tensors(source) if entry.name not in unused]
     model = type(source.skeleton).from_pretrained(
         None,
         config=read_config(source.config_file, source.settings),
@@ -28,5 +47,6 @@ def load_float_model(source: Source, dtype: torch.dtype | None = None) -> Any:
         dtype=dtype or "auto",
         use_kernels=False,
     )
+    source.leave_out_towers(model)
     model.name_or_path = model.config.name_or_path = str(source.folder)
     return model

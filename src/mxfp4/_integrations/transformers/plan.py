@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,8 +28,8 @@ from mxfp4._core.format import Activations
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.text import one_line
 from mxfp4._integrations.transformers import targets
-from mxfp4._integrations.transformers.source import Source
-from mxfp4._layers.replacement import is_dense, is_experts, weight_names, why_irreplaceable
+from mxfp4._integrations.transformers.source import Source, is_cache_scale
+from mxfp4._layers.replacement import is_experts, weight_names, why_irreplaceable
 from mxfp4._layers.weight_readers import is_called, reader_of
 
 _CHECKS = {
@@ -38,9 +38,6 @@ _CHECKS = {
     published.GPT_OSS: published.check_model,
     published.FP8: published.check_model,
 }
-_CACHE_SCALE = re.compile(
-    r".*\.(([qkv]|kv|prob)|([qkv]|qkv)_proj\.(output|[qkv])|prob_output)_(scale|zero_point)"
-)
 
 
 class PackedLayer(NamedTuple):
@@ -81,16 +78,6 @@ def check_settings(source: Source) -> None:
                 f"{', '.join(map(repr, _CHECKS))}, and mxfp4.load reads the tensors of others",
             )
         check(file, config)
-
-
-def _is_extra_layer(model: Any, name: str) -> bool:
-    """Such as those for multi-token prediction, which transformers' models lack."""
-    patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)mtp(_\w+)?\.")
-    if any(re.search(pattern, name) for pattern in patterns):
-        return True
-    number = re.match(r"(model\.)?(language_model\.)?layers\.(\d+)\.", name)
-    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    return bool(number and count and int(number[3]) >= count)
 
 
 class _Planner:
@@ -212,33 +199,16 @@ class _Planner:
                     raise unsupported(self.file, f"a transform on {name!r}, which is not MXFP4")
 
     def check_strays(self) -> None:
-        """Refuses a tensor that would change the numbers, were there a place for it."""
-        layers = {
-            each
-            for name, module in self.model.named_modules()
-            if is_dense(module) or is_experts(module)
-            for each in self.source.names_of(name)
-        }
-        for supply in self.supplies.values():  # each expert is a layer too
-            layers |= {layer_of(e.name) for e in supply.entries if isinstance(e, StoredWeight)}
         cache, unused = [], []
         for entry in self.supplies.strays:
-            parts = entry.name.split(".")
             if entry.name in self.unused_scales:
                 continue
-            if _CACHE_SCALE.fullmatch(entry.name):
+            self.source.check_stray(entry)
+            if is_cache_scale(entry.name):
                 cache.append(entry.name)
-            elif _is_extra_layer(self.model, entry.name):
+            elif self.source.is_extra_layer(entry.name):
                 unused.append(layer_of(entry.name))
-            elif any(".".join(parts[:end]) in layers for end in range(1, len(parts))):
-                raise unsupported(entry.file, f"a layer with the unknown tensor {entry.name!r}")
-            elif type(entry) is not Stored and self.source.fits_exactly:
-                raise unsupported(entry.file, f"{entry.name!r}: the model has no layer for it")
-            elif parts[-1] in ("weight_scale", "weight_scale_inv"):
-                raise unsupported(
-                    entry.file, f"{entry}, which belongs to a layer in another format"
-                )
-            elif parts[-1] not in ("inv_freq", "position_ids"):  # old checkpoints' buffers
+            elif not entry.name.endswith((".inv_freq", ".position_ids")):  # older models' buffers
                 unused.append(entry.name)
         if cache:
             self.plan.notes.append(

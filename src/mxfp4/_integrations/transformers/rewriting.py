@@ -1,19 +1,20 @@
 """Chooses the stored tensors that a conversion quantises, and says what each becomes."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from mxfp4._calibration.grid import Mode
 from mxfp4._checkpoints.compressed_tensors import experts_target
 from mxfp4._checkpoints.experts import OUR_DOWN, OUR_GATE_UP
 from mxfp4._checkpoints.files import CheckpointError, Entry, Stored, layer_of
 from mxfp4._core.experts import separate
-from mxfp4._core.format import NAN_SCALE, Activations, Rule
-from mxfp4._core.rotation import Rotation
+from mxfp4._core.format import NAN_SCALE
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._integrations.transformers.saving import StoredForm
 from mxfp4._integrations.transformers.source import Source
@@ -22,6 +23,7 @@ from mxfp4._layers import state
 from mxfp4._layers.float_experts import GATE_UP, TENSORS, is_interleaved
 from mxfp4._layers.replacement import (
     is_conv1d,
+    is_dense,
     is_experts,
     is_transposed,
     quantize_weight,
@@ -30,17 +32,6 @@ from mxfp4._layers.replacement import (
     zero_weights,
 )
 from mxfp4._layers.selection import Report, select
-
-_FLOAT_TYPES = ("BF16", "F16", "F32")
-
-
-@dataclass(frozen=True)
-class Options:
-    activations: Activations
-    rule: Rule
-    rotation: Rotation | None
-    skip: list[str]
-    overwrite: bool
 
 
 def _is_stored_apart(source: Source, layer: str, kept: set[str]) -> bool:
@@ -86,61 +77,86 @@ def _read(entry: Entry) -> Tensor:
 
 
 class Rewriter:
-    """Says what is written for each of the source's tensors. It quantises the source's skeleton."""
+    """Says what is written for each of the source's tensors.
 
-    def __init__(self, source: Source, report: Report, options: Options) -> None:
-        self.source, self.options, model = source, options, source.skeleton
+    A layer's weights are rounded to nearest, unless `calibrated` has them, as its `float_weights`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        layers: Sequence[str],
+        mode: Mode,
+        calibrated: Mapping[str, Sequence[MXFP4Tensor]],
+    ) -> None:
+        self.source, self.mode = source, mode
+        self.quantized: set[str] = set()  # the names of the stored tensors that are
         # By stored name. If several tensors are joined, the last one's job writes them all.
-        self.jobs: dict[str, Callable[[], dict[str, Tensor]]] = {}
-        self.weights: set[str] = set()  # the stored tensors that are quantised
-        for layer in report.quantized:
-            module = model.get_submodule(layer)
-            for name in weight_names(module):
-                self._add_weight(layer, name, module)
-            if is_experts(module):
-                for name in TENSORS[2:]:
-                    if f"{layer}.{name}" in source.supplies:
-                        self._add_stack(layer, name, module)
-        for layer in report.quantized:
-            weights = zero_weights(model.get_submodule(layer), options.rotation)
-            replace_layer(model, layer, weights, options.activations, options.rule)
-        self.layout = StoredForm(model, [step for step in source.steps if step.was_used()])
+        self._jobs: dict[str, Callable[[], dict[str, Tensor]]] = {}
+        # By stored name: calibrated weights, and where each has each of the tensor's rows, or -1.
+        self._rows: dict[str, list[tuple[MXFP4Tensor, Tensor]]] = defaultdict(list)
+        result = copy.deepcopy(source.skeleton)
+        for layer in layers:
+            module = source.skeleton.get_submodule(layer)
+            for index, name in enumerate(weight_names(module)):
+                weight = calibrated[layer][index] if calibrated else None
+                self._add_weight(layer, name, module, weight)
+            for name in TENSORS[2:] if is_experts(module) else ():
+                if f"{layer}.{name}" in source.supplies:
+                    self._add_stack(layer, name, module)
+            weights = zero_weights(module, mode.rotation)
+            replace_layer(result, layer, weights, mode.activations, mode.rule)
+        self.layout = StoredForm(result, [step for step in source.steps if step.was_used()])
 
-    def _add_weight(self, layer: str, name: str, module: torch.nn.Module) -> None:
+    def _add_weight(
+        self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None
+    ) -> None:
         supply = self.source.supplies[f"{layer}.{name}"]
-        for entry in supply.entries:
-            if isinstance(entry, Stored) and entry.dtype not in _FLOAT_TYPES:
-                raise CheckpointError(entry.file, f"{entry} is not {', '.join(_FLOAT_TYPES)}")
-            self.weights.add(entry.name)
+        self.quantized.update(entry.name for entry in supply.entries)
         if _keeps_its_names(supply) and not is_interleaved(module):
             flips = is_conv1d(module)
-            self.jobs |= {e.name: partial(self._in_place, e, flips) for e in supply.entries}
+            self._jobs |= {e.name: partial(self._in_place, e, flips) for e in supply.entries}
+            if weight is not None:
+                self._trace_rows(supply, flips, weight)
         else:
-            self._add_stack(layer, name, module)
+            self._add_stack(layer, name, module, weight)
 
-    def _add_stack(self, layer: str, name: str, module: torch.nn.Module) -> None:
+    def _trace_rows(self, supply: Supply, flips: bool, weight: MXFP4Tensor) -> None:
+        """Loading may stack, split or reorder rows. Their numbers, treated alike, show how."""
+        counts = [entry.shape[flips] for entry in supply.entries]
+        stored = supply.join(torch.split(torch.arange(sum(counts))[:, None], counts)).flatten()
+        loaded = torch.full([sum(counts)], -1).index_put((stored,), torch.arange(len(stored)))
+        for entry, rows in zip(supply.entries, torch.split(loaded, counts), strict=True):
+            self._rows[entry.name].append((weight, rows))
+
+    def _add_stack(
+        self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None = None
+    ) -> None:
         *others, last = self.source.supplies[f"{layer}.{name}"].entries
-        self.jobs |= {entry.name: dict for entry in others}  # which write nothing
-        self.jobs[last.name] = partial(self._stack, layer, name, module)
+        self._jobs |= {entry.name: dict for entry in others}  # which write nothing
+        self._jobs[last.name] = partial(self._stack, layer, name, module, weight)
 
     def _quantize(self, values: Tensor, entry: Entry) -> MXFP4Tensor:
-        weight = quantize_weight(values, self.options.rule, self.options.rotation)
+        values = values.float() if values.dtype == torch.float64 else values
+        weight = quantize_weight(values, self.mode.rule, self.mode.rotation)
         if (weight.scales == NAN_SCALE).any():
             raise CheckpointError(entry.file, f"{entry} holds NaN or infinity")
         return weight
 
     def _in_place(self, entry: Entry, flips: bool) -> dict[str, Tensor]:
         weight = self._quantize(_read(entry).mT if flips else _read(entry), entry)
+        for calibrated, rows in self._rows[entry.name]:
+            is_there = rows >= 0
+            weight.codes[is_there] = calibrated.codes.flatten(0, -2)[rows[is_there]]
+            weight.scales[is_there] = calibrated.scales.flatten(0, -2)[rows[is_there]]
         return state.entries(f"{layer_of(entry.name)}.", weight)
 
-    def _stack(self, layer: str, name: str, module: torch.nn.Module) -> dict[str, Tensor]:
+    def _stack(
+        self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None
+    ) -> dict[str, Tensor]:
         """For one parameter of experts, which holds them all."""
         supply = self.source.supplies[f"{layer}.{name}"]
-        # A converter may ask the model for the parameter's shape.
-        quantized = self.source.skeleton.get_submodule(layer)
-        self.source.skeleton.set_submodule(layer, module)
         values = supply.join([_read(entry) for entry in supply.entries])
-        self.source.skeleton.set_submodule(layer, quantized)
         is_bias, is_gated = name.endswith("bias"), name.startswith(GATE_UP)
         if is_transposed(module) and not (is_bias or supply.is_transposed):
             values = values.mT
@@ -148,7 +164,8 @@ class Rewriter:
         if is_bias:
             tensors = {f"{prefix}bias": values}
         else:
-            tensors = state.entries(prefix, self._quantize(values, supply.entries[0]))
+            weight = self._quantize(values, supply.entries[0]) if weight is None else weight
+            tensors = state.entries(prefix, weight)
         if is_gated and is_interleaved(module):
             tensors |= {
                 k: separate(t) for k, t in tensors.items() if not k.endswith(state.ROTATION)
@@ -156,7 +173,7 @@ class Rewriter:
         return self.layout.expert_tensors(layer, self.layout.stored_name(layer), tensors)
 
     def tensors_for(self, entry: Stored) -> dict[str, Tensor]:
-        return self.jobs[entry.name]() if entry.name in self.jobs else {entry.name: entry.read()}
+        return self._jobs.get(entry.name, lambda: {entry.name: entry.read()})()
 
     def config(self) -> dict[str, Any]:
         """The `quantization_config`."""
@@ -170,4 +187,7 @@ class Rewriter:
             for entry in self.source.supplies.strays
             if len(entry.shape) > 1
         ]
+        for tower, module in self.source.absent_towers.items():
+            layers = (name for name, each in module.named_modules(prefix=tower) if is_dense(each))
+            floats += [name for layer in layers for name in names_of(layer)]
         return self.layout.describe(names_of, floats)

@@ -2,17 +2,50 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from mxfp4._checkpoints import checkpoint, shards
-from mxfp4._checkpoints.files import CONFIG, CheckpointError, layer_of, read_json
+from mxfp4._checkpoints.files import (
+    CONFIG,
+    CheckpointError,
+    Entry,
+    Stored,
+    StoredWeight,
+    layer_of,
+    read_json,
+)
+from mxfp4._checkpoints.schemes import unsupported
 from mxfp4._integrations.transformers.config import empty_model
 from mxfp4._integrations.transformers.supplies import Supplies
+from mxfp4._layers.replacement import is_dense, is_experts
+from mxfp4._layers.roles import is_in_tower
+
+_TEXT_ONLY = "language_model_only"
+_CACHE_SCALE = re.compile(
+    r".*\.(([qkv]|kv|prob)|([qkv]|qkv)_proj\.(output|[qkv])|prob_output)_(scale|zero_point)"
+)
+
+
+def is_cache_scale(name: str) -> bool:
+    return bool(_CACHE_SCALE.fullmatch(name))
+
+
+class AbsentTower(torch.nn.Module):
+    """Stands for a vision or audio tower that has no weights, where random ones would mislead."""
+
+    _WHY = f"this model takes only text: its checkpoint is {_TEXT_ONLY}, and has no tower"
+
+    def forward(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(self._WHY)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"{name!r} is missing, since {self._WHY}")
 
 
 class Source:
@@ -26,6 +59,8 @@ class Source:
         self.quantization = checkpoint.quantization_config(self.config_file, self.settings)
         found: dict[Path, list[str]] = {file: [] for file in files} or shards.find(folder)
         self.entries = checkpoint.list_tensors(found, is_mixed=bool(self.quantization))
+        self.is_quantized = any(type(entry) is not Stored for entry in self.entries.values())
+        self.absent_towers: dict[str, torch.nn.Module] = {}  # found with `supplies`
         if model is not None:
             self.skeleton = model
         # Another class, such as a classifier on a language model, may need more or fewer tensors.
@@ -47,7 +82,9 @@ class Source:
         """Checks that the tensors fit the model."""
         supplies = Supplies(self.skeleton, self.steps, self.entries)
         if self.fits_exactly:
-            self._check_complete(self.skeleton.state_dict(), set(supplies))
+            if self.settings.get(_TEXT_ONLY):
+                self._find_absent_towers(set(supplies))
+            self._check_complete(set(supplies))
         return supplies
 
     def names_of(self, module: str) -> tuple[str, ...]:
@@ -56,13 +93,63 @@ class Source:
         stored = layer_of(supply.entries[0].name) if supply else module
         return (module,) if stored == module else (stored, module)
 
-    def _check_complete(self, needed: Iterable[str], supplied: set[str]) -> None:
+    def is_extra_layer(self, name: str) -> bool:
+        """Such as those for multi-token prediction, which transformers' models lack."""
+        model = self.skeleton
+        patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)mtp(_\w+)?\.")
+        if any(re.search(pattern, name) for pattern in patterns):
+            return True
+        number = re.match(r"(model\.)?(language_model\.)?layers\.(\d+)\.", name)
+        count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+        return bool(number and count and int(number[3]) >= count)
+
+    @cached_property
+    def _stored_layers(self) -> set[str]:
+        layers: set[str] = set()
+        for name, module in self.skeleton.named_modules():
+            if is_dense(module) or is_experts(module):
+                layers.update(self.names_of(name))
+        for name, supply in self.supplies.items():  # each expert is a layer too
+            is_layer = layer_of(name) in layers
+            stored = (e for e in supply.entries if is_layer or isinstance(e, StoredWeight))
+            layers.update(layer_of(entry.name) for entry in stored)
+        return layers
+
+    def check_stray(self, entry: Entry) -> None:
+        """Refuses a tensor that would change the numbers, were there a place for it."""
+        parts = entry.name.split(".")
+        if is_cache_scale(entry.name) or self.is_extra_layer(entry.name):
+            return
+        if any(".".join(parts[:end]) in self._stored_layers for end in range(1, len(parts))):
+            raise unsupported(entry.file, f"a layer with the unknown tensor {entry.name!r}")
+        if type(entry) is not Stored and self.fits_exactly:
+            raise unsupported(entry.file, f"{entry.name!r}: the model has no layer for it")
+        if parts[-1] in ("weight_scale", "weight_scale_inv"):
+            raise unsupported(entry.file, f"{entry}, which belongs to a layer in another format")
+
+    def _find_absent_towers(self, supplied: set[str]) -> None:
+        for name, module in self.skeleton.named_modules():
+            own = {f"{name}.{key}" for key in module.state_dict()} if is_in_tower(name) else None
+            if own and own.isdisjoint(supplied) and not is_in_tower(layer_of(name)):
+                self.absent_towers[name] = module
+        self.leave_out_towers(self.skeleton)
+
+    def leave_out_towers(self, model: Any) -> None:
+        for name in self.absent_towers:
+            model.set_submodule(name, AbsentTower())
+
+    def _check_complete(self, supplied: set[str]) -> None:
         """transformers would fill a missing tensor with random numbers."""
         model = self.skeleton
         for pair in model.all_tied_weights_keys.items():
             if supplied.intersection(pair):
                 supplied.update(pair)
         optional = model._keys_to_ignore_on_load_missing or ()
-        for name in needed:
+        for name in model.state_dict():
             if name not in supplied and not any(re.search(pattern, name) for pattern in optional):
-                raise CheckpointError(self.folder, f"the model needs {name!r}, which is missing")
+                problem = f"the model needs {name!r}, which is missing"
+                if is_in_tower(name):
+                    problem += (
+                        f'; to do without a whole tower, add "{_TEXT_ONLY}": true to {CONFIG}'
+                    )
+                raise CheckpointError(self.folder, problem)

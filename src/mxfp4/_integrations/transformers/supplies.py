@@ -1,6 +1,7 @@
 """Works out which stored tensors make up each of a model's parameters, from headers alone."""
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import (
     Transpose,
@@ -18,7 +20,15 @@ from transformers.core_model_loading import (
 )
 
 from mxfp4._checkpoints import experts
-from mxfp4._checkpoints.files import CONFIG, CheckpointError, Entry, Stored, StoredWeight, layer_of
+from mxfp4._checkpoints.files import (
+    CONFIG,
+    FLOAT_TYPES,
+    CheckpointError,
+    Entry,
+    Stored,
+    StoredWeight,
+    layer_of,
+)
 from mxfp4._layers import float_experts
 from mxfp4._layers.replacement import is_transposed
 
@@ -66,6 +76,32 @@ def _convert(
     return joined
 
 
+def _check_shape(
+    entry: Entry, shape: Sequence[int], expected: Sequence[int], how: str = ""
+) -> None:
+    if list(shape) != list(expected):
+        raise CheckpointError(
+            entry.file,
+            f"{entry.name!r} has shape {list(shape)}{how}, but {CONFIG} makes it {list(expected)}",
+        )
+
+
+def _check_numbering(sources: Sequence[tuple[str, Entry]], patterns: list[str], count: int) -> None:
+    """transformers stacks whichever experts it finds, whatever their numbers."""
+    first = sources[0][1]
+    for pattern in (pattern for pattern in patterns if "experts.*." in pattern):
+        missing = dict.fromkeys(range(count))
+        for entry in (entry for matched, entry in sources if matched == pattern):
+            number = int([count, *re.findall(r"\.(\d+)(?=\.)", entry.name)][-1])
+            if missing.pop(number, True):
+                raise CheckpointError(entry.file, f"{entry.name!r} does not fit in {count} experts")
+        for number in missing:
+            part = pattern.rpartition("*.")[2]
+            raise CheckpointError(
+                first.file, f"expert {number}'s {part} is missing from beside {first.name!r}"
+            )
+
+
 class Supplies(dict[str, Supply]):
     """By the model's names. `strays` are the entries that it has no place for."""
 
@@ -95,6 +131,8 @@ class Supplies(dict[str, Supply]):
             self._add_converted(name, by_pattern[sources[0][0]], sources)
         for name, found in pieces.items():
             self._add_pieces(name, *zip(*found, strict=True))
+        for name, sources in converted.items():
+            self._check_converted(name, by_pattern[sources[0][0]], sources)
 
     def _rename(
         self, name: str, renamings: Sequence[Any] = (), converters: Sequence[Any] = ()
@@ -131,12 +169,7 @@ class Supplies(dict[str, Supply]):
     def _add_direct(self, name: str, entry: Entry) -> None:
         is_packed = isinstance(entry, StoredWeight)
         shape = self.shape_by_rows(name) if is_packed else tuple(self.state[name].shape)
-        if entry.shape != shape:
-            raise CheckpointError(
-                entry.file,
-                f"{entry.name!r} has shape {list(entry.shape)}, but {CONFIG} makes it "
-                f"{list(shape)}",
-            )
+        _check_shape(entry, entry.shape, shape)
         is_native, flips = type(entry) is Stored, is_packed and self._is_transposed(name)
         self._add(name, Supply([entry], itemgetter(0), True, is_native, flips))
 
@@ -147,12 +180,30 @@ class Supplies(dict[str, Supply]):
         self._add(name, Supply(entries, join, is_transposed=self._is_transposed(name)))
         experts.check_pieces(pieces, entries, self.shape_by_rows(name))
 
+    def _outputs(self, first: str, converter: Any) -> list[str]:
+        """The parameters that a converter makes, given the first one's name."""
+        targets = converter.target_patterns
+        return sorted({first.replace(targets[0], target) for target in targets} & self.state.keys())
+
     def _add_converted(self, first: str, converter: Any, sources: list[tuple[str, Entry]]) -> None:
-        entries, targets = [entry for _, entry in sources], converter.target_patterns
+        entries = [entry for _, entry in sources]
         is_native = all(type(entry) is Stored for entry in entries)
         transposes = any(isinstance(operation, Transpose) for operation in converter.operations)
-        for name in {first.replace(targets[0], target) for target in targets} & self.state.keys():
+        for name in self._outputs(first, converter):
             widths = {entry.shape[-1:] for entry in entries} | {self.state[name].shape[-1:]}
             keeps_rows = len(widths) == 1 and not transposes and not self._is_transposed(name)
             join = partial(_convert, self._model, converter, first, name, sources)
             self._add(name, Supply(entries, join, is_native=is_native, keeps_rows=keeps_rows))
+
+    def _check_converted(
+        self, first: str, converter: Any, sources: list[tuple[str, Entry]]
+    ) -> None:
+        shapes = {name: self.state[name].shape for name in self._outputs(first, converter)}
+        count = sum(sum(shape[:1]) for shape in shapes.values())
+        _check_numbering(sources, converter.source_patterns, count)
+        entries = [entry for _, entry in sources]
+        if all(isinstance(entry, Stored) and entry.dtype in FLOAT_TYPES for entry in entries):
+            empty = [torch.empty(entry.shape, device="meta") for entry in entries]
+            for name, shape in shapes.items():
+                found = self[name].join(empty).shape
+                _check_shape(entries[0], found, shape, f" as part of {name!r}")

@@ -1,7 +1,8 @@
-"""Reads a file of plain text, or JSON Lines of texts or chats, as windows of tokens."""
+"""Cuts a file of plain text, or of JSON records, into windows of tokens."""
 
-import json
 import re
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,133 +10,129 @@ import torch
 import transformers
 from torch import Tensor
 
-from mxfp4._checkpoints.files import CheckpointError, user_path
-from mxfp4._core.text import one_line, printable
+from mxfp4._checkpoints.files import CheckpointError
+from mxfp4._integrations.transformers.companions import as_plain_utf8
+from mxfp4._integrations.transformers.records import Document
+from mxfp4._integrations.transformers.text_file import Bytes, TextError, TextFile, end_of
 
 WINDOW = 512
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TOKENIZER_FILE = re.compile(r"token|vocab|tekken|\.model$")
-_FORMS = 'a string, {"text": ...}, or {"messages": [{"role": ..., "content": ...}, ...]}'
-# Of a long file, only about this many characters for each token that is wanted are tokenised.
-_CHARACTERS_PER_TOKEN = 64
-
-Document = str | list[dict[str, Any]]
-
-
-class TextError(ValueError):
-    def __init__(self, file: Path, problem: str) -> None:
-        super().__init__(f"{printable(file)}: {one_line(problem)}")
+_CHECKED_BYTES = 1 << 20
+# Text is tokenised in pieces of this many bytes for each token that is wanted. One mostly does.
+_BYTES_PER_TOKEN = 16
+# Pieces end with a word, or at least with a UTF-8 character.
+_REST_OF_WORD = re.compile(rb"\S{0,64}[\x80-\xbf]{0,3}")
+_GOLDEN_STEP = (3 - 5**0.5) / 2
 
 
-def _is_turn(turn: object) -> bool:
-    if not isinstance(turn, dict) or "role" not in turn:
-        return False
-    return turn.get("content") is not None or "tool_calls" in turn
+def _cut(text: Bytes, position: int) -> int:
+    return end_of(_REST_OF_WORD, text, min(position, len(text)))
 
 
-def _document(record: object) -> Document | None:
-    if isinstance(record, dict):
-        record = record.get("messages") or record.get("text")
-    if isinstance(record, list):
-        return record if record and all(map(_is_turn, record)) else None
-    return record if isinstance(record, str) else None
+def _spread(total: int, count: int, size: int) -> Iterator[int]:
+    """Where a span of `size` starts in each of `count` equal parts of range(total).
 
-
-def _is_record(line: str) -> bool:
-    try:
-        return line.lstrip().startswith(("{", "[{")) and bool(json.loads(line))
-    except (ValueError, RecursionError):
-        return False
+    Even steps would meet only one of two sources whose records alternate. Multiples of the golden
+    ratio fall in with no period.
+    """
+    for part in range(count):
+        low, high = total * part // count, total * (part + 1) // count
+        yield low + int(part * _GOLDEN_STEP % 1 * (high - low - size + 1))
 
 
 class Text:
-    """The file is read and checked at once, before anyone waits for a model."""
+    """The start of the file is checked at once, before anyone waits for a model."""
 
-    def __init__(self, file: Path) -> None:
-        self.file = user_path(file)
-        try:
-            text = self.file.read_text("utf-8-sig")
-        except UnicodeError as error:
-            raise TextError(file, f"it is not UTF-8 text ({error}); save it as UTF-8") from None
-        if "\0" in text:
-            raise TextError(file, "it holds NUL characters; save it as UTF-8 text")
-        first_line = text.lstrip().partition("\n")[0]
-        self._has_records = file.suffix.lower() in _JSON_SUFFIXES or _is_record(first_line)
-        self.documents: list[Document] = self._records(text) if self._has_records else [text]
-        if not any(str(document).strip() for document in self.documents):
-            raise TextError(file, "it holds no text")
+    def __init__(self, path: Path) -> None:
+        self.file = file = TextFile(path)
+        file.decode(file.data[: _cut(file.data, _CHECKED_BYTES)])
+        position = file.start
+        while file.has_records and position < _CHECKED_BYTES and (record := file.record(position)):
+            position = record.end
 
-    def _records(self, text: str) -> list[Document]:
-        documents = []
-        for number, line in enumerate(text.split("\n"), 1):  # a string may hold other line breaks
-            if line.strip():
-                try:
-                    document = _document(json.loads(line))
-                except (ValueError, RecursionError) as error:
-                    problem = f"is not JSON ({getattr(error, 'msg', error)})"
-                    raise TextError(
-                        self.file, f"line {number} {problem}; put one whole record on each line"
-                    ) from None
-                if document is None:
-                    raise TextError(self.file, f"line {number} must be {_FORMS}")
-                documents.append(document)
-        return [document for document in documents if document]
-
-    def _tokens(self, tokenizer: Any, document: Document) -> list[int]:
-        text = document
-        if not isinstance(document, str):
+    def _render(self, tokenizer: Any, document: Document) -> tuple[bytes, list[int]]:
+        """Its text, and the tokens that follow that."""
+        text, end = document.text, tokenizer.eos_token_id
+        if text is None or (document.chat and tokenizer.chat_template):
             try:
-                text = tokenizer.apply_chat_template(document, tokenize=False)
+                text, end = tokenizer.apply_chat_template(document.chat, tokenize=False), None
             except Exception as error:  # a template raises whatever it likes
                 problem = f"the model's tokeniser cannot format a chat in it: {error}"
-                raise TextError(self.file, problem) from error
+                raise TextError(self.file.path, problem) from error
         try:
-            ids: list[int] = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        except TypeError:  # JSON can spell half a surrogate pair
-            raise TextError(self.file, f"{str(text)[:60]!r} is not valid Unicode") from None
-        is_ended = not (self._has_records and isinstance(document, str))
-        return ids if is_ended or tokenizer.eos_token_id is None else [*ids, tokenizer.eos_token_id]
+            return text.encode(), [end] if text and end is not None else []
+        except UnicodeError:  # JSON can spell half a surrogate pair
+            raise TextError(self.file.path, f"{text[:60]!r} is not valid Unicode") from None
 
-    def _enough(self, characters: int, count: int, spread: bool) -> list[Document]:
-        step = sum(len(str(document)) for document in self.documents) // characters
-        if step < 2:
-            return self.documents
-        size = characters // count if spread else characters
-        pieces: list[Document] = []
-        for each in self.documents:
-            is_text = isinstance(each, str)
-            pieces += [each[i : i + size] for i in range(0, len(each), size)] if is_text else [each]
-        if spread:
-            return pieces[::step]
-        sizes = torch.tensor([len(str(piece)) for piece in pieces]).cumsum(0)
-        return pieces[: int((sizes < characters).sum()) + 1]
+    def _runs(self, tokenizer: Any, offsets: Iterable[int], tokens: int) -> Iterator[list[int]]:
+        """From each offset in the file, at least this many tokens if it has them. None overlap."""
+        file, ending = self.file, list[int]()
+        # The current record: its text, how much of that is used, and its place in the file.
+        text: Bytes = b"" if file.has_records else file.data
+        done, begin, end = 0, 0, file.start if file.has_records else len(text)
+        decode = bytes.decode if file.has_records else file.decode
+        for offset in offsets:
+            ids: list[int] = []
+            while len(ids) < tokens:
+                if done == len(text) or end <= offset:
+                    if not (file.has_records and (record := file.record(end, offset))):
+                        break
+                    done, begin, end = 0, record.begin, record.end
+                    text, ending = self._render(tokenizer, record.document)
+                if offset > begin:
+                    done = max(done, _cut(text, len(text) * (offset - begin) // (end - begin)))
+                start, done = done, _cut(text, done + _BYTES_PER_TOKEN * tokens)
+                piece = decode(text[start:done])
+                ids += tokenizer(piece, add_special_tokens=False, verbose=False).input_ids
+                ids += ending if done == len(text) else []
+            yield ids
 
     def windows(self, tokenizer: Any, count: int, length: int, *, spread: bool = False) -> Tensor:
         """At most [count, length] ids: the first, or with `spread` from all through the text.
 
         Text that does not fill a window gives one shorter one.
         """
-        documents = self._enough(_CHARACTERS_PER_TOKEN * count * length, count, spread)
-        ids = [token for each in documents for token in self._tokens(tokenizer, each)]
         # A model that expects a mark at the start of a text does badly without one.
-        start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
-        ids = ids[len(start) :] if ids[: len(start)] == start else ids
-        if len(start) + len(ids) < 2:
-            raise TextError(self.file, "it holds fewer than two tokens")
-        width = min(length - len(start), len(ids))
-        rows = torch.tensor(ids).unfold(0, width, width)
-        if len(rows) > count:
-            rows = rows[torch.arange(count) * len(rows) // count] if spread else rows[:count]
-        return torch.cat((rows.new_tensor(start).expand(len(rows), -1), rows), 1)
+        mark = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+
+        def runs(offsets: Iterable[int], tokens: int) -> Iterator[list[int]]:
+            for ids in self._runs(tokenizer, offsets, tokens):
+                yield ids[len(mark) :] if ids[: len(mark)] == mark else ids
+
+        size, piece, width = len(self.file.data), _BYTES_PER_TOKEN * length, length - len(mark)
+        rows = []
+        if spread and size > 2 * count * piece:
+            sampled = runs(_spread(size, count, piece), length)
+            rows = [ids[:width] for ids in sampled if len(ids) >= width]
+        if not rows:
+            (ids,) = runs([0], size + 1 if spread else count * length)
+            if len(mark) + len(ids) < 2:
+                raise TextError(self.file.path, "it holds fewer than two tokens")
+            width = min(width, len(ids))
+            total = len(ids) // width
+            chosen = _spread(total, count, 1) if spread and total > count else range(total)[:count]
+            rows = [ids[number * width : (number + 1) * width] for number in chosen]
+        return torch.tensor([mark + row for row in rows])
 
 
 def _tokenizer_in(folder: Path) -> Any:
     if not any(_TOKENIZER_FILE.search(file.name) for file in folder.iterdir()):
         return None  # transformers would make an empty one
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # each kind fails in its own way
-        raise CheckpointError(folder, f"its tokeniser cannot be loaded: {error}") from error
+    with tempfile.TemporaryDirectory() as readable:
+        for file in folder.iterdir():
+            if (contents := as_plain_utf8(file)) is None:
+                Path(readable, file.name).symlink_to(file.absolute())
+            else:
+                Path(readable, file.name).write_bytes(contents)
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                readable, trust_remote_code=False
+            )
+            tokenizer("a")  # some of its settings are first read here
+        except Exception as error:  # each kind fails in its own way
+            problem = str(error).replace(readable, str(folder))
+            raise CheckpointError(folder, f"its tokeniser cannot be loaded: {problem}") from error
+    return tokenizer
 
 
 def open_tokenizer(folder: Path, other: Path | None = None) -> Any:

@@ -2,20 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from mxfp4._calibration.grid import Mode
 from mxfp4._calibration.model import FEWEST_TOKENS
-from mxfp4._checkpoints.files import Stored
 from mxfp4._core.format import ACTIVATIONS, RULE_CARRIES
-from mxfp4._core.progress import showing_progress
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._core.text import one_line, printable
-from mxfp4._layers.selection import DEFAULT_SKIP, Report, as_patterns, warn_if_small
+from mxfp4._layers.selection import DEFAULT_SKIP, as_patterns, warn_if_small
 from mxfp4._tools.cli.arguments import UsageError
-
-if TYPE_CHECKING:
-    from mxfp4._integrations.transformers.conversion import Options
-    from mxfp4._integrations.transformers.source import Source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         type=Path,
         metavar="TEXT_FILE",
-        help="fit the weights to this plain text, or JSON Lines of texts or chats",
+        help="fit the weights to this plain text, or JSON records of texts or chats",
     )
     parser.add_argument(
         "--calibration-tokens",
@@ -59,25 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is in DST")
 
 
-def _round_to_nearest(
-    source: "Source", destination: Path, settings: "Options"
-) -> tuple[Report, list[str]]:
-    from mxfp4._integrations.transformers.conversion import convert
-
-    total, done = sum(entry.nbytes for entry in source.entries.values()), 0
-    with showing_progress("Converting") as show:
-
-        def advance(entry: Stored) -> None:
-            nonlocal done
-            done += entry.nbytes
-            show(done / total, entry.file.name)
-
-        return convert(source, destination, settings, advance)
-
-
 def run(options: argparse.Namespace) -> None:
-    from mxfp4._integrations.transformers.calibrated_conversion import convert_calibrated
-    from mxfp4._integrations.transformers.conversion import Options
+    from mxfp4._integrations.transformers.conversion import Options, convert
+    from mxfp4._integrations.transformers.destination import check_name
     from mxfp4._integrations.transformers.hub import locate
     from mxfp4._integrations.transformers.source import Source
     from mxfp4._integrations.transformers.texts import Text
@@ -85,14 +63,12 @@ def run(options: argparse.Namespace) -> None:
     tokens = options.calibration_tokens
     if tokens is not None and (options.calibration is None or tokens < FEWEST_TOKENS):
         raise UsageError(f"--calibration-tokens needs --calibration, and at least {FEWEST_TOKENS}")
+    check_name(options.destination)
     text = None if options.calibration is None else Text(options.calibration)
     skip = as_patterns(DEFAULT_SKIP if options.skip is None else options.skip)
-    settings = Options(options.activations, options.rule, options.rotation, skip, options.overwrite)
-    source = Source(locate(options.source))
-    if text is None:
-        report, left = _round_to_nearest(source, options.destination, settings)
-    else:
-        report, left = convert_calibrated(source, options.destination, settings, text, tokens)
+    mode = Mode(options.activations, options.rule, options.rotation)
+    settings = Options(mode, skip, options.overwrite, text, tokens)
+    report, left = convert(Source(locate(options.source)), options.destination, settings)
     warn_if_small(report)
     print(report)
     if left:

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=Path,
         metavar="FILE",
-        help="plain text, or JSON Lines of texts or chats",
+        help="plain text, or JSON records of texts or chats",
     )
     parser.add_argument(
         "--against", metavar="FLOAT_MODEL", help="also give the KL divergence and top-1 agreement"
@@ -57,7 +57,7 @@ def _open(folder: Path, options: argparse.Namespace, activations: Activations | 
     if not source.skeleton.can_generate() or source.skeleton.config.is_encoder_decoder:
         kind = type(source.skeleton).__name__
         raise ValueError(f"{folder} holds a {kind}, but only causal language models can be scored")
-    if source.quantization:
+    if source.is_quantized:
         return mxfp4.from_pretrained(folder, device=device, dtype=dtype, activations=activations)
     if activations:
         raise UsageError(f"--activations is for MXFP4 checkpoints, and {folder} is not quantised")
