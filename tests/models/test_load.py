@@ -185,6 +185,13 @@ def test_tensors_are_read_when_asked_for_and_own_their_memory(tmp_path):
     assert loaded.get("u") is None
 
 
+def test_a_pickle_holds_the_tensors_and_names_no_private_module():
+    loaded = mxfp4.load(CHECKPOINTS / "quark")
+    pickled = pickle.dumps(loaded)
+    assert b"_checkpoints" not in pickled
+    assert torch.equal(pickle.loads(pickled)[f"{UP}.weight"].codes, loaded[f"{UP}.weight"].codes)
+
+
 def test_tensors_outrank_the_exclude_list(tmp_path):
     folder, values = copy_of("quark", tmp_path), torch.randn(160, 64).bfloat16()
     with edited_tensors(folder) as tensors:

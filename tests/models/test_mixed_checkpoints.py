@@ -91,6 +91,44 @@ def test_quarks_fp8_layers(tmp_path, caplog, shape):
         mxfp4.from_pretrained(folder)
 
 
+@pytest.mark.parametrize(
+    ("spec", "rows", "columns"),
+    [
+        ({"qscheme": "per_block", "block_size": [32, 32]}, 32, 32),
+        ({"qscheme": "per_block", "block_size": [48, 128]}, 48, 128),  # which do not divide it
+        ({"qscheme": "per_group", "group_size": 80, "ch_axis": -1}, 1, 80),
+    ],
+)
+def test_quark_gives_a_block_size_in_the_layers_own_entry(tmp_path, spec, rows, columns):
+    folder, values = copy_of("quark", tmp_path), torch.randn(64, 160).to(FP8)
+    scales = torch.rand(-(-64 // rows), -(-160 // columns))
+    replace_layer(folder, DOWN, {"weight": values, "weight_scale": scales})
+    with edited_quantization(folder) as config:
+        config["layer_quant_config"] = {"*down_proj": {"weight": {"dtype": "fp8_e4m3"} | spec}}
+    weight = mxfp4.from_pretrained(folder, dtype=torch.float32).get_submodule(DOWN).weight
+    assert torch.equal(weight, values.float() * scales.kron(torch.ones(rows, columns))[:64, :160])
+
+
+@pytest.mark.parametrize(
+    ("spec", "words"),
+    [
+        ({"qscheme": "per_block", "block_size": [0, 32]}, "cannot be in blocks of"),
+        ({"qscheme": "per_block", "block_size": [16, 16]}, "scales that do not fit"),
+        ({"qscheme": "per_block"}, "lacks 'block_size'"),
+        ({"qscheme": "per_channel", "ch_axis": 1}, "ch_axis = 1"),
+    ],
+)
+def test_quarks_fp8_with_settings_that_do_not_fit(tmp_path, spec, words):
+    folder, layer = copy_of("quark", tmp_path), f"{ATTENTION}.o_proj"
+    replace_layer(
+        folder, layer, {"weight": torch.ones(64, 64).to(FP8), "weight_scale": torch.ones(2, 2)}
+    )
+    with edited_quantization(folder) as config:
+        config["layer_quant_config"] = {layer: {"weight": {"dtype": "fp8_e4m3"} | spec}}
+    with pytest.raises(ValueError, match=words):
+        mxfp4.from_pretrained(folder)
+
+
 def test_fp8_blocks_beside_mxfp4_experts_as_deepseek_has_them(tmp_path):
     floats = exact_model("qwen3_moe")
     floats.save_pretrained(tmp_path)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from mxfp4._checkpoints import foreign, pairing, rotations, safetensors_file, shards
+from mxfp4._checkpoints import foreign, pairing, safetensors_file, shards
 from mxfp4._checkpoints.files import (
     CONFIG,
     CheckpointError,
@@ -18,6 +18,7 @@ from mxfp4._checkpoints.files import (
     interpreting,
     read_json,
 )
+from mxfp4._checkpoints.rotations import Rotations
 from mxfp4._core import extras
 from mxfp4._core.tensor import MXFP4Tensor
 
@@ -97,9 +98,9 @@ def _scan_safetensors(path: Path) -> dict[str, Entry]:
         file = (path if is_folder else path.parent) / CONFIG
         # A broken link is an error: the config that it stood for may have declared a rotation.
         config = quantization_config(file, read_json(file)) if os.path.lexists(file) else {}
-        transforms = rotations.declared(file, config)
-        rotations.take_matrices(entries, transforms)
-        rotations.mark_by_stored_names(file, entries, transforms, is_whole=is_folder)
+        rotations = Rotations(file, config)
+        rotations.take_matrices(entries)
+        rotations.mark_by_stored_names(entries, is_whole=is_folder)
     return entries
 
 

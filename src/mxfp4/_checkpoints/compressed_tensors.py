@@ -99,7 +99,7 @@ class Use(NamedTuple):
 Transforms = Mapping[str, list[Use]]
 
 
-def _as_list(targets: str | list[str] | None) -> list[str]:
+def as_list(targets: str | list[str] | None) -> list[str]:
     return [targets] if isinstance(targets, str) else list(targets or ())
 
 
@@ -119,14 +119,8 @@ def online_transforms(file: Path, config: Mapping[str, Any]) -> Transforms:
             refuse_unknown(file, what, use, _USE_KEYS)
         if online:
             refuse_unknown(file, what, transform, _TRANSFORM_KEYS)
-            found[name] = [Use(_as_list(u["targets"]), _as_list(u.get("ignore"))) for u in online]
+            found[name] = [Use(as_list(u["targets"]), as_list(u.get("ignore"))) for u in online]
     return found
-
-
-def rotations(transforms: Transforms, is_among: Callable[[list[str]], bool]) -> int:
-    """How many times a module's input is rotated, given a test of whether targets name it."""
-    uses = (use for each in transforms.values() for use in each)
-    return sum(is_among(use.targets) and not is_among(use.ignore) for use in uses)
 
 
 def has_mxfp4(config: Mapping[str, Any]) -> bool:
@@ -156,7 +150,7 @@ def check_model(file: Path, config: Mapping[str, Any]) -> None:
 def groups_by_target(config: Mapping[str, Any]) -> dict[str, str]:
     """Where two groups list the same target, compressed-tensors takes the later."""
     groups = config["config_groups"]
-    return {target: name for name, group in groups.items() for target in _as_list(group["targets"])}
+    return {target: name for name, group in groups.items() for target in as_list(group["targets"])}
 
 
 def scheme(file: Path, config: Mapping[str, Any], name: str, layer: str) -> Scheme:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,10 +65,31 @@ def scaled_fp8(weight: Foreign, block: Sequence[int] | None) -> Tensor:
     *leading, n, k = weight.shape
     if scales.numel() == 1:
         return values * scales.reshape(())
+    if block and not (len(block) == 2 and all(type(n) is int and n > 0 for n in block)):
+        raise CheckpointError(stored.file, f"{weight} cannot be in blocks of {block}")
     rows, columns = block or (1, BLOCK)
     if scales.shape == (*leading, ceil_div(n, rows), ceil_div(k, columns)):
-        spread = scales.repeat_interleave(rows, -2).repeat_interleave(columns, -1)
-        return values * spread[..., :n, :k]
+        return values * scales[..., torch.arange(n)[:, None] // rows, torch.arange(k) // columns]
     if scales.shape in ((*leading, n), (*leading, n, 1)):
         return values * scales.reshape(*leading, n, 1)
     raise CheckpointError(stored.file, f"{weight} has scales that do not fit it: {stored}")
+
+
+def decompress(weight: Foreign, group: Mapping[str, Any]) -> Tensor:
+    """Has compressed-tensors decode a weight in one of its other formats."""
+    from compressed_tensors.compressors import decompress_module
+    from compressed_tensors.quantization import QuantizationScheme
+
+    layer: Any = torch.nn.Linear(1, 1, bias=False, device="meta")
+    del layer.weight
+    for name, part in weight.parts.items():
+        setattr(layer, name, torch.nn.Parameter(part.read(), requires_grad=False))
+    try:
+        layer.quantization_scheme = QuantizationScheme.model_validate(group)
+        decompress_module(layer)
+        values: Tensor = layer.weight.data
+    except Exception as error:  # each format fails in its own way
+        raise CheckpointError(
+            weight.file, f"compressed-tensors cannot decode {weight}: {error!r}"
+        ) from error
+    return values

@@ -82,7 +82,7 @@ def check_model(file: Path, config: Mapping[str, Any]) -> None:
     refuse_unknown(file, "an export", config.get("export") or {}, _EXPORT_KEYS)
 
 
-def _layer_config(config: Mapping[str, Any], names: Sequence[str]) -> Any:
+def layer_config(config: Mapping[str, Any], names: Sequence[str]) -> Any:
     by_name = config.get("layer_quant_config") or {}
     patterns = (p for p in by_name if any(fnmatchcase(name, p) for name in names))
     pattern = next((name for name in names if name in by_name), None) or next(patterns, None)
@@ -92,9 +92,19 @@ def _layer_config(config: Mapping[str, Any], names: Sequence[str]) -> Any:
     return by_type.get("Linear") or config["global_quant_config"]
 
 
+def fp8_block(file: Path, config: Mapping[str, Any], names: Sequence[str]) -> list[int] | None:
+    """The rows and columns that share a scale, if the layer's own settings give them."""
+    weight = layer_config(config, names).get("weight") or {}
+    if weight.get("qscheme") == "per_block":
+        return list(weight["block_size"])
+    if weight.get("qscheme") == "per_channel":  # a square weight's scales would fit either axis
+        require_fields(file, f"the weight of {names[0]!r}", weight, {"ch_axis": (0, -2)})
+    return [1, weight["group_size"]] if weight.get("qscheme") == "per_group" else None
+
+
 def scheme(file: Path, config: Mapping[str, Any], names: Sequence[str]) -> Scheme:
     """`names` are the layer's, in the file and in the model."""
-    layer, settings = names[0], _layer_config(config, names)
+    layer, settings = names[0], layer_config(config, names)
     if _feeds_the_cache(config, names):
         settings = {**settings, "output_tensors": None}
     refuse_fields(file, repr(layer), settings, ("output_tensors", "bias"))

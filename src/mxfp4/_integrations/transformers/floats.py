@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from mxfp4._checkpoints import rotations
 from mxfp4._checkpoints.files import FLOAT_TYPES, CheckpointError, Stored
+from mxfp4._checkpoints.rotations import Rotations
 from mxfp4._integrations.transformers.config import read_config
 from mxfp4._integrations.transformers.source import Source
 
@@ -20,7 +20,7 @@ def float_tensors(source: Source) -> list[Stored]:
         raise CheckpointError(
             source.folder, f"it is quantised already ({method}); use the original"
         )
-    if rotations.declared(source.config_file, source.quantization):
+    if Rotations(source.config_file, source.quantization):
         raise CheckpointError(
             source.config_file,
             "its quantization_config says that the weights are rotated; use the original, or "

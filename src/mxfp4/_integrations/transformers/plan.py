@@ -10,34 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4._checkpoints import compressed_tensors, foreign, published, quark, rotations
 from mxfp4._checkpoints.checkpoint import read_weight
-from mxfp4._checkpoints.compressed_tensors import Transforms
-from mxfp4._checkpoints.files import (
-    CheckpointError,
-    Entry,
-    Stored,
-    StoredWeight,
-    interpreting,
-    layer_of,
-    other_format,
-)
+from mxfp4._checkpoints.files import CheckpointError, Entry, Stored, StoredWeight, layer_of
 from mxfp4._checkpoints.foreign import Foreign
+from mxfp4._checkpoints.recipes import Reader, reader_for
 from mxfp4._checkpoints.schemes import Scheme, unsupported
+from mxfp4._checkpoints.targets import Site, linear_named
 from mxfp4._core.format import Activations
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.text import one_line
-from mxfp4._integrations.transformers import targets
 from mxfp4._integrations.transformers.source import Source, is_cache_scale
 from mxfp4._layers.replacement import is_experts, weight_names, why_irreplaceable
 from mxfp4._layers.weight_readers import is_called, reader_of
-
-_CHECKS = {
-    quark.METHOD: quark.check_model,
-    compressed_tensors.METHOD: compressed_tensors.check_model,
-    published.GPT_OSS: published.check_model,
-    published.FP8: published.check_model,
-}
 
 
 class PackedLayer(NamedTuple):
@@ -61,64 +45,48 @@ def _some(names: Sequence[str]) -> str:
     return one_line(", ".join(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)))
 
 
-def check_settings(source: Source) -> None:
-    file, config = source.config_file, source.quantization
-    rotations.declared(file, config)
+def check_settings(source: Source) -> Reader:
     if not any(isinstance(entry, StoredWeight) for entry in source.entries.values()):
         raise CheckpointError(
             source.folder,
             "it has no MXFP4 weights; quantise it with `mxfp4 convert`, or as it loads with "
             "mxfp4.nn.TransformersConfig",
         )
-    with interpreting(file, "quantization_config"):
-        if not (check := _CHECKS.get(config.get("quant_method", ""))):
-            raise unsupported(
-                file,
-                f"a model with quant_method = {config.get('quant_method')!r}; it runs "
-                f"{', '.join(map(repr, _CHECKS))}, and mxfp4.load reads the tensors of others",
-            )
-        check(file, config)
+    return reader_for(source.quantization, source.config_file)
 
 
 class _Planner:
     def __init__(self, source: Source, activations: Activations | None) -> None:
         self.source, self.activations, self.plan = source, activations, Plan()
-        self.file, self.config = source.config_file, source.quantization
-        check_settings(source)
-        self.transforms: Transforms = rotations.declared(self.file, self.config)
-        rotations.take_matrices(source.entries, self.transforms)
+        self.file, self.reader = source.config_file, check_settings(source)
+        self.reader.rotations.take_matrices(source.entries)
         self.model, self.supplies = source.skeleton, source.supplies
         self.unused_scales: set[str] = set()
         self.dequantized: dict[str, list[str]] = defaultdict(list)
 
-    def _names(self, entry: Entry, module: str) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((entry.name.removesuffix(".weight"), module)))
+    def _site(self, name: str, entries: Sequence[Entry]) -> Site:
+        module = self.model.get_submodule(name)
+        parts = [entry.name.removesuffix(".weight") for entry in entries]
+        return Site(name, parts, is_experts(module), linear_named(type(module).__name__))
 
-    def _scheme(self, entry: Entry, module: str) -> Scheme:
-        names, method = self._names(entry, module), self.config["quant_method"]
-        with interpreting(self.file, "quantization_config"):
-            if method == quark.METHOD:
-                scheme = quark.scheme(self.file, self.config, names)
-            elif method == compressed_tensors.METHOD:
-                layer = targets.as_linear(self.model.get_submodule(module))
-                scheme = targets.scheme(self.file, self.config, names, layer)
-            else:
-                scheme = published.SCHEME
-        if scheme.has_other_scales:  # our kernels find each token's scale themselves
-            self.unused_scales |= {f"{names[0]}.input_scale", f"{names[0]}_input_scale"}
-        if self.activations in (None, scheme.activations):
-            return scheme
-        return Scheme(self.activations or scheme.activations, scheme.rule)
-
-    def _rotations(self, names: Sequence[str], module: torch.nn.Module) -> int:
-        with interpreting(self.file, "quantization_config"):
-            is_among = partial(targets.is_among, names, module)
-            return compressed_tensors.rotations(self.transforms, is_among)
-
-    def _marked(self, weight: StoredWeight, module: str) -> StoredWeight:
-        layer = targets.as_linear(self.model.get_submodule(module))
-        count = self._rotations(self._names(weight, module), layer)
-        return rotations.marked(self.file, weight, count)
+    def _settings(self, name: str, weights: list[StoredWeight]) -> tuple[Scheme, Rotation | None]:
+        site, found = self._site(name, weights), set()
+        schemes, rotations = self.reader.packed_schemes(site), self.reader.rotations.of(site)
+        for part, weight, scheme, rotation in zip(
+            site.parts, weights, schemes, rotations, strict=True
+        ):
+            if scheme.has_other_scales:  # our kernels find each token's scale themselves
+                self.unused_scales |= {f"{part}.input_scale", f"{part}_input_scale"}
+            if self.activations and self.activations != scheme.activations:
+                scheme = Scheme(self.activations, scheme.rule)
+            found.add((scheme, weight.rotation or rotation))
+        if len(found) > 1:
+            raise unsupported(
+                self.file,
+                f"{name!r}, whose weights differ in activation mode, rule or rotation; for a mode, "
+                "pass activations=",
+            )
+        return found.pop()
 
     def add_packed(self, name: str, parameters: list[str]) -> None:
         """For a module, and those of its parameters that have MXFP4 entries."""
@@ -126,18 +94,12 @@ class _Planner:
         entries = [entry for each in parameters for entry in self.supplies[each].entries]
         first, reason = entries[0], why_irreplaceable(self.model, name)
         expected = [f"{name}.{each}" for each in weight_names(module)]
-        weights = [self._marked(each, name) for each in entries if isinstance(each, StoredWeight)]
+        weights = [each for each in entries if isinstance(each, StoredWeight)]
         if len(weights) < len(entries) or (not reason and set(parameters) != set(expected)):
             raise unsupported(first.file, f"{name!r}, since only some of its weights are MXFP4")
         if not all(self.supplies[each].keeps_rows for each in parameters):
             raise unsupported(first.file, f"{first.name!r} in MXFP4: it is transposed as it loads")
-        (scheme, rotation), *others = {(self._scheme(w, name), w.rotation) for w in weights}
-        if others:
-            raise unsupported(
-                self.file,
-                f"{name!r}, whose weights differ in activation mode, rule or rotation; for a mode, "
-                "pass activations=",
-            )
+        scheme, rotation = self._settings(name, weights)
         # Where no input is quantised, the float module computes the same.
         is_exact = scheme.activations == "unquantized"
         reader = None if reason else reader_of(self.model, name)
@@ -159,21 +121,9 @@ class _Planner:
         assert isinstance(entry, Stored)
         if not isinstance(entry, Foreign):
             return entry.read
-        is_fp8 = entry.dtype.startswith("F8")
-        if self.config["quant_method"] == compressed_tensors.METHOD:
-            names, layer = self._names(entry, module), self.model.get_submodule(module)
-            with interpreting(self.file, "quantization_config"):
-                group = targets.groups(self.file, self.config, names, targets.as_linear(layer))[0]
-                spec = self.config["config_groups"][group]["weights"]
-                label = f"{'FP' if spec['type'] == 'float' else 'INT'}{spec['num_bits']}"
-            if is_fp8 != (label == "FP8"):
-                raise other_format(entry.file, entry, f"and not in its group's {label} either")
-            self.dequantized[label].append(module)
-            return partial(targets.decompress, self.config, group, entry)
-        if not is_fp8 or "weight_zero_point" in entry.parts:
-            raise other_format(entry.file, entry, "and not symmetric FP8 either")
-        self.dequantized["FP8"].append(module)
-        return partial(foreign.scaled_fp8, entry, self.config.get("weight_block_size"))
+        decoder = self.reader.decoder(self._site(module, [entry]), entry)
+        self.dequantized[decoder.format].append(module)
+        return decoder.read
 
     def add_floats(self, name: str) -> None:
         supply = self.supplies[name]
@@ -189,14 +139,15 @@ class _Planner:
 
     def check_other_modules(self) -> None:
         # This goes by the model's modules, since one that is tied has no tensor of its own.
-        for name, module in self.model.named_modules() if self.transforms else ():
+        for name, module in self.model.named_modules() if self.reader.rotations else ():
             supply = self.supplies.get(f"{name}.weight")
             is_packed = supply is not None and isinstance(supply.entries[0], StoredWeight)
             is_new = supply is None and not self.source.fits_exactly  # such as another head
             if not (is_packed or is_new or name in self.plan.layers):
-                layer = targets.as_linear(module) if is_experts(module) else module
-                if self._rotations(self.source.names_of(name), layer):
-                    raise unsupported(self.file, f"a transform on {name!r}, which is not MXFP4")
+                kind = linear_named(type(module).__name__) if is_experts(module) else module
+                self.reader.rotations.refuse(
+                    Site(name, self.source.names_of(name)[:1], False, kind)
+                )
 
     def check_strays(self) -> None:
         cache, unused = [], []
