@@ -90,6 +90,7 @@ def test_every_form_of_a_chat_gives_the_same_tokens(read, container, name):
     records = [
         {"id": 'a "]}\\', "conversations": SHARE_GPT},
         {"conversations": []},
+        {"text": None},
         {"messages": json.dumps(EXCHANGE)},
         {"messages": PARTS},
         {"messages": None, "conversation": EXCHANGE},

@@ -81,5 +81,5 @@ def as_document(record: object) -> Document | None:
                 {"role": "assistant", "content": strings[answering]},
             ]
             return Document("\n\n".join(turn["content"] for turn in turns), turns)
-    is_empty = any(record.get(key) == [] for key in _CHAT_KEYS)
+    is_empty = any(record.get(key, True) in (None, []) for key in ("text", *_CHAT_KEYS))
     return Document("") if is_empty else None
