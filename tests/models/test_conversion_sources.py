@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import mxfp4
+from mxfp4._calibration.result import Outcome
 from mxfp4._tools.cli import main
 from tests.models.checkpoints import (
     UP,
@@ -17,7 +18,7 @@ from tests.models.checkpoints import (
     tensors_in,
 )
 from tests.models.hugging_face import TINY, assert_answers_as, exact_model, logits, transformers
-from tests.models.test_convert import contents
+from tests.models.test_convert import contents, conversion
 from tests.models.test_eval import WORDS, save_tokenizer
 
 IDS = torch.randint(2, 14, (1, 128), generator=torch.Generator().manual_seed(0))
@@ -92,6 +93,25 @@ def test_calibrated_weights_reach_their_places(saved, text, out, kind):
     assert calibrated.keys() == nearest.keys()
     changed = {name for name in nearest if not torch.equal(calibrated[name], nearest[name])}
     assert {name.rpartition(".")[2] for name in changed} == {"weight_packed", "weight_scale"}
+
+
+@pytest.mark.parametrize("kind", ["llama", "nomic_bert"])
+def test_the_factors_that_calibration_gives_inputs_are_written(saved, text, out, monkeypatch, kind):
+    config = transformers.AutoConfig.for_model(kind, **TINY)
+    source, scale = saved(transformers.AutoModel.from_config(config)), torch.rand(64).bfloat16()
+
+    def calibrate(model, layers, batches, mode):
+        scales = {name: scale for name in layers if name.endswith(("q_proj", "k_proj", "v_proj"))}
+        return Outcome(mode, pre_quant_scales=scales)
+
+    monkeypatch.setattr(conversion, "calibrate", calibrate)
+    assert (
+        run("convert", source, out, "--calibration", text, "--rotation", "--activations", "mxfp4")
+        == 0
+    )
+    found = {n: b for n, b in mxfp4.from_pretrained(out).named_buffers() if "pre_quant_scale" in n}
+    assert [name.split(".")[-2] for name in found] == ["q_proj", "k_proj", "v_proj"]
+    assert all(torch.equal(each, scale) for each in found.values())
 
 
 def test_calibration_copies_every_other_tensor_bit_for_bit(saved, text, out):

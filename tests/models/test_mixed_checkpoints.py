@@ -215,6 +215,20 @@ def test_a_fused_weight_is_split_without_being_decoded(tmp_path):
     assert torch.equal(mxfp4.from_pretrained(tmp_path / "b")(tokens)[0], model(tokens)[0])
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_factors_of_a_layers_input_come_back(tmp_path, kind):
+    mxfp4.nn.quantize_model(model := exact_model(kind), activations="mxfp4", rotation="hadamard32")
+    name, plain = next(iter(settings(model))), logits(model)
+    model.get_submodule(name).pre_quant_scale = torch.rand(64).bfloat16()
+    model.save_pretrained(tmp_path)
+    assert not torch.equal(logits(model), plain)
+    assert_same_model(mxfp4.from_pretrained(tmp_path), model)
+    with edited_tensors(tmp_path) as tensors:
+        tensors[f"{name}.pre_quant_scale"] = torch.ones(1)
+    with pytest.raises(ValueError, match="needs one pre_quant_scale of 64 floats"):
+        mxfp4.from_pretrained(tmp_path)
+
+
 def test_the_mode_can_be_overridden_and_is_then_saved(tmp_path):
     model = mxfp4.from_pretrained(CHECKPOINTS / "quark", activations="unquantized")
     assert_same_model(model, quantized(activations="unquantized"))

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,12 @@ from torch import Tensor
 
 from mxfp4._calibration.grid import Mode
 from mxfp4._calibration.model import calibrate
+from mxfp4._calibration.result import Outcome
 from mxfp4._checkpoints import shards
 from mxfp4._checkpoints.compressed_tensors import EXTENSION
 from mxfp4._checkpoints.files import CONFIG, Stored, user_path
 from mxfp4._checkpoints.staging import staged
 from mxfp4._core.progress import showing_progress
-from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._integrations.transformers import companions, texts
 from mxfp4._integrations.transformers.destination import check_contents, check_place, digest
 from mxfp4._integrations.transformers.floats import float_tensors, load_float_model
@@ -48,18 +48,15 @@ class Options:
     tokens: int | None  # how much of it, at most
 
 
-def _calibrate(
-    source: Source, report: Report, text: texts.Text, options: Options
-) -> tuple[Report, Mapping[str, Sequence[MXFP4Tensor]]]:
-    model, layers = source.skeleton, report.quantized
+def _calibrate(source: Source, layers: list[str], text: texts.Text, options: Options) -> Outcome:
+    model = source.skeleton
     widest = max(w.shape[-1] for name in layers for w in float_weights(model.get_submodule(name)))
     tokens = options.tokens or min(max(_TOKENS_PER_FEATURE * widest, _FEWEST_TOKENS), _MOST_TOKENS)
     length = min(texts.WINDOW, texts.longest_window(model), tokens)
     tokenizer = texts.open_tokenizer(source.folder)
     windows = text.windows(tokenizer, tokens // length, length, spread=True)
     texts.check_vocabulary(model, windows)
-    outcome = calibrate(load_float_model(source), layers, [windows], options.mode)
-    return outcome.report(report), outcome.weights
+    return calibrate(load_float_model(source), layers, [windows], options.mode)
 
 
 def _write_shards(folder: Path, by_shard: Mapping[str, list[Stored]], rewriter: Rewriter) -> None:
@@ -141,10 +138,11 @@ def convert(source: Source, destination: Path, options: Options) -> tuple[Report
 
     check = partial(check_contents, destination, written, options.overwrite)
     with staged(destination, check) as folder:
-        calibrated: Mapping[str, Sequence[MXFP4Tensor]] = {}
+        outcome = Outcome(options.mode)
         if options.text:
-            report, calibrated = _calibrate(source, report, options.text, options)
-        rewriter = Rewriter(source, report.quantized, options.mode, calibrated)
+            outcome = _calibrate(source, report.quantized, options.text, options)
+            report = outcome.report(report)
+        rewriter = Rewriter(source, report.quantized, outcome)
         _write_shards(folder, by_shard, rewriter)
         quantization = rewriter.config()
         # With these digests, --overwrite can tell the copies from a user's files.

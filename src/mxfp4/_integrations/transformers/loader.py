@@ -144,6 +144,8 @@ class _Loader(Saver):
             weights = [self._read_packed(each, rotation).to(devices[each]) for each in parameters]
             module = model.get_submodule(name)
             layers[name] = layer_for(module, weights, scheme.activations, scheme.rule)
+            if (scale := self._plan.pre_quant_scales.get(name)) is not None:
+                layers[name].pre_quant_scale = scale.to(weights[0].device)
         # Only now, since transformers may look at the float model to split a fused weight.
         for name, layer in layers.items():
             install(model, name, layer)

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from mxfp4._checkpoints.checkpoint import read_weight
-from mxfp4._checkpoints.files import CheckpointError, Entry, Stored, StoredWeight, layer_of
+from mxfp4._checkpoints.files import (
+    FLOAT_TYPES,
+    CheckpointError,
+    Entry,
+    Stored,
+    StoredWeight,
+    layer_of,
+)
 from mxfp4._checkpoints.foreign import Foreign
 from mxfp4._checkpoints.recipes import Reader, reader_for
 from mxfp4._checkpoints.schemes import Scheme, unsupported
@@ -20,6 +27,7 @@ from mxfp4._core.format import Activations
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.text import one_line
 from mxfp4._integrations.transformers.source import Source, is_cache_scale
+from mxfp4._layers import state
 from mxfp4._layers.replacement import is_experts, weight_names, why_irreplaceable
 from mxfp4._layers.weight_readers import is_called, reader_of
 
@@ -37,6 +45,7 @@ class Plan:
     layers: dict[str, PackedLayer] = field(default_factory=dict)
     # By parameter, a function for each of its supply's entries that reads it as floats.
     floats: dict[str, list[Callable[[], Tensor]]] = field(default_factory=dict)
+    pre_quant_scales: dict[str, Tensor] = field(default_factory=dict)  # by layer
     notes: list[str] = field(default_factory=list)
 
 
@@ -61,7 +70,7 @@ class _Planner:
         self.file, self.reader = source.config_file, check_settings(source)
         self.reader.rotations.take_matrices(source.entries)
         self.model, self.supplies = source.skeleton, source.supplies
-        self.unused_scales: set[str] = set()
+        self.explained: set[str] = set()  # tensors that are no parameter's, but are known
         self.dequantized: dict[str, list[str]] = defaultdict(list)
 
     def _site(self, name: str, entries: Sequence[Entry]) -> Site:
@@ -76,7 +85,7 @@ class _Planner:
             site.parts, weights, schemes, rotations, strict=True
         ):
             if scheme.has_other_scales:  # our kernels find each token's scale themselves
-                self.unused_scales |= {f"{part}.input_scale", f"{part}_input_scale"}
+                self.explained |= {f"{part}.input_scale", f"{part}_input_scale"}
             if self.activations and self.activations != scheme.activations:
                 scheme = Scheme(self.activations, scheme.rule)
             found.add((scheme, weight.rotation or rotation))
@@ -87,6 +96,23 @@ class _Planner:
                 "pass activations=",
             )
         return found.pop()
+
+    def _pre_quant_scale(self, name: str, weights: list[StoredWeight]) -> Tensor | None:
+        """The factors of a dense layer's input, which each of its weights must have alike."""
+        keys = [f"{layer_of(weight.name)}.{state.PRE_QUANT_SCALE}" for weight in weights]
+        stored, features = [self.source.entries.get(key) for key in keys], weights[0].shape[-1]
+        if not any(stored):
+            return None
+        scales = [
+            entry.read()
+            for entry in stored
+            if type(entry) is Stored and entry.dtype in FLOAT_TYPES and entry.shape == (features,)
+        ]
+        if len(scales) < len(keys) or not all(torch.equal(scales[0], each) for each in scales):
+            problem = f"{name!r} needs one {state.PRE_QUANT_SCALE} of {features} floats, or none"
+            raise CheckpointError(weights[0].file, problem)
+        self.explained.update(keys)
+        return scales[0]
 
     def add_packed(self, name: str, parameters: list[str]) -> None:
         """For a module, and those of its parameters that have MXFP4 entries."""
@@ -100,6 +126,7 @@ class _Planner:
         if not all(self.supplies[each].keeps_rows for each in parameters):
             raise unsupported(first.file, f"{first.name!r} in MXFP4: it is transposed as it loads")
         scheme, rotation = self._settings(name, weights)
+        scale = None if is_experts(module) else self._pre_quant_scale(name, weights)
         # Where no input is quantised, the float module computes the same.
         is_exact = scheme.activations == "unquantized"
         reader = None if reason else reader_of(self.model, name)
@@ -108,11 +135,13 @@ class _Planner:
             raise unsupported(first.file, f"{first.name!r} in MXFP4: {reason}{advice}")
         if not reason and (reader is None or (is_called(self.model, name) and not is_exact)):
             self.plan.layers[name] = PackedLayer(expected, scheme, rotation)
+            if scale is not None:
+                self.plan.pre_quant_scales[name] = scale
             return
         self.dequantized["MXFP4, since the model needs them as tensors"].append(name)
         for parameter in parameters:
             self.plan.floats[parameter] = [
-                partial(_dequantize, replace(entry, rotation=rotation))
+                partial(_dequantize, replace(entry, rotation=rotation), scale)
                 for entry in self.supplies[parameter].entries
                 if isinstance(entry, StoredWeight)
             ]
@@ -152,7 +181,7 @@ class _Planner:
     def check_strays(self) -> None:
         cache, unused = [], []
         for entry in self.supplies.strays:
-            if entry.name in self.unused_scales:
+            if entry.name in self.explained:
                 continue
             self.source.check_stray(entry)
             if is_cache_scale(entry.name):
@@ -180,8 +209,9 @@ class _Planner:
             )
 
 
-def _dequantize(weight: StoredWeight) -> Tensor:
-    return read_weight(weight).dequantize(torch.float32)
+def _dequantize(weight: StoredWeight, pre_quant_scale: Tensor | None) -> Tensor:
+    values = read_weight(weight).dequantize(torch.float32)
+    return values if pre_quant_scale is None else values * pre_quant_scale
 
 
 def make_plan(source: Source, activations: Activations | None = None) -> Plan:

@@ -2,14 +2,14 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4._calibration.grid import Mode
+from mxfp4._calibration.result import Outcome
 from mxfp4._checkpoints.compressed_tensors import experts_target
 from mxfp4._checkpoints.experts import OUR_DOWN, OUR_GATE_UP
 from mxfp4._checkpoints.files import CheckpointError, Entry, Stored, layer_of
@@ -76,37 +76,41 @@ def _read(entry: Entry) -> Tensor:
     return entry.read()
 
 
+def _are_same(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is second if first is None or second is None else torch.equal(first, second)
+
+
 class Rewriter:
     """Says what is written for each of the source's tensors.
 
-    A layer's weights are rounded to nearest, unless `calibrated` has them, as its `float_weights`.
+    A layer's weights are rounded to nearest, unless calibration's `outcome` has them.
     """
 
-    def __init__(
-        self,
-        source: Source,
-        layers: Sequence[str],
-        mode: Mode,
-        calibrated: Mapping[str, Sequence[MXFP4Tensor]],
-    ) -> None:
-        self.source, self.mode = source, mode
+    def __init__(self, source: Source, layers: Sequence[str], outcome: Outcome) -> None:
+        self.source, self.mode = source, (mode := outcome.mode)
         self.quantized: set[str] = set()  # the names of the stored tensors that are
         # By stored name. If several tensors are joined, the last one's job writes them all.
         self._jobs: dict[str, Callable[[], dict[str, Tensor]]] = {}
         # By stored name: calibrated weights, and where each has each of the tensor's rows, or -1.
         self._rows: dict[str, list[tuple[MXFP4Tensor, Tensor]]] = defaultdict(list)
+        self._scales: dict[str, list[Tensor | None]] = defaultdict(list)  # likewise
         result = copy.deepcopy(source.skeleton)
         for layer in layers:
             module = source.skeleton.get_submodule(layer)
             for index, name in enumerate(weight_names(module)):
-                weight = calibrated[layer][index] if calibrated else None
+                weight = outcome.weights[layer][index] if layer in outcome.weights else None
                 self._add_weight(layer, name, module, weight)
             for name in TENSORS[2:] if is_experts(module) else ():
                 if f"{layer}.{name}" in source.supplies:
                     self._add_stack(layer, name, module)
             weights = zero_weights(module, mode.rotation)
             replace_layer(result, layer, weights, mode.activations, mode.rule)
-        self.layout = StoredForm(result, [step for step in source.steps if step.was_used()])
+            if not is_experts(module):
+                scale = outcome.pre_quant_scales.get(layer)
+                result.get_submodule(layer).register_buffer(state.PRE_QUANT_SCALE, scale)
+                for entry in source.supplies[f"{layer}.weight"].entries:
+                    self._scales[entry.name].append(scale)
+        self._form = StoredForm(result, [step for step in source.steps if step.was_used()])
 
     def _add_weight(
         self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None
@@ -149,7 +153,15 @@ class Rewriter:
             is_there = rows >= 0
             weight.codes[is_there] = calibrated.codes.flatten(0, -2)[rows[is_there]]
             weight.scales[is_there] = calibrated.scales.flatten(0, -2)[rows[is_there]]
-        return state.entries(f"{layer_of(entry.name)}.", weight)
+        prefix = f"{layer_of(entry.name)}."
+        tensors = state.entries(prefix, weight)
+        scale, *others = self._scales[entry.name] or [None]
+        if not all(_are_same(scale, other) for other in others):
+            problem = f"calibration has scaled the inputs of the layers in {entry} differently"
+            raise CheckpointError(entry.file, problem)
+        if scale is not None:  # layers can share one, which safetensors does not store
+            tensors[prefix + state.PRE_QUANT_SCALE] = scale.to("cpu", copy=True)
+        return tensors
 
     def _stack(
         self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None
@@ -170,7 +182,7 @@ class Rewriter:
             tensors |= {
                 k: separate(t) for k, t in tensors.items() if not k.endswith(state.ROTATION)
             }
-        return self.layout.expert_tensors(layer, self.layout.stored_name(layer), tensors)
+        return self._form.expert_tensors(layer, self._form.stored_name(layer), tensors)
 
     def tensors_for(self, entry: Stored) -> dict[str, Tensor]:
         return self._jobs.get(entry.name, lambda: {entry.name: entry.read()})()
@@ -179,7 +191,7 @@ class Rewriter:
         """The `quantization_config`."""
 
         def names_of(module: str) -> Iterable[str]:
-            return dict.fromkeys((*self.source.names_of(module), self.layout.stored_name(module)))
+            return dict.fromkeys((*self.source.names_of(module), self._form.stored_name(module)))
 
         # Layers that the model lacks, such as those for multi-token prediction, stay float too.
         floats = [
@@ -190,4 +202,4 @@ class Rewriter:
         for tower, module in self.source.absent_towers.items():
             layers = (name for name, each in module.named_modules(prefix=tower) if is_dense(each))
             floats += [name for layer in layers for name in names_of(layer)]
-        return self.layout.describe(names_of, floats)
+        return self._form.describe(names_of, floats)
