@@ -16,6 +16,7 @@ from mxfp4._ops.quantize import pack, quantize
 
 # Each private name that a pickle may hold, and where it is today.
 _HOMES = {
+    "AbsentTower": "_integrations.transformers.source:AbsentTower",
     "CalibratedReport": "_calibration.result:CalibratedReport",
     "Checkpoint": "_checkpoints.checkpoint:Checkpoint",
     "ModuleGate": "_layers.float_experts:ModuleGate",

@@ -1,6 +1,7 @@
 """What `convert` and `eval` make of a float model's tensors, with and without calibration."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -222,6 +223,7 @@ def test_a_checkpoint_without_its_tower(saved, text, out, refused, kind):
         json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
     )
     result = mxfp4.from_pretrained(out)
+    assert b"_integrations" not in pickle.dumps(result)
     mxfp4.nn.quantize_model(model)
     assert torch.equal(logits(result), logits(model))
     with pytest.raises(ValueError, match="takes only text"):

@@ -39,6 +39,7 @@ def is_cache_scale(name: str) -> bool:
 class AbsentTower(torch.nn.Module):
     """Stands for a vision or audio tower that has no weights, where random ones would mislead."""
 
+    __module__ = "mxfp4._moved"
     _WHY = f"this model takes only text: its checkpoint is {_TEXT_ONLY}, and has no tower"
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
