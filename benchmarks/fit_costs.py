@@ -18,7 +18,8 @@ import torch
 from scipy.optimize import least_squares
 
 import mxfp4
-from mxfp4._backends import HOPPER
+from mxfp4._backends import BACKENDS
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.costs import COSTS, COSTS_FILE, H100_SMS, Costs, estimate
@@ -86,10 +87,10 @@ def timed(gemm: Gemm, plans: list[TiledPlan]) -> Iterator[tuple[TiledPlan, float
     )
     for plan in plans:
         try:
-            multiply = HOPPER.prepare_plan(gemm, plan)
+            run = BACKENDS["hopper"].prepare(Call(gemm), plan)
         except RejectedBuildError:
             continue
-        products = [partial(multiply, weight=copy, bias=None, out=out) for copy in weights]
+        products = [lambda x, run=run, w=w: run((x, w._codes, w._scales), out) for w in weights]
         out.fill_(torch.nan)
         graph = clocks.graph([partial(product, x) for product in products], REPLAYS)
         if not excess_error(out, expected) <= TOLERANCES[gemm.x.format]:
@@ -169,7 +170,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.step == "fit":
         fit(arguments.times)
-    elif not torch.cuda.is_available() or HOPPER.refusal(torch.device("cuda")):
+    elif not torch.cuda.is_available() or BACKENDS["hopper"].refusal(torch.device("cuda")):
         parser.error("measuring needs an H100")
     else:
         measure(arguments.times)

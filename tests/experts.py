@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 import mxfp4
+from mxfp4._backends.call import Call
 from mxfp4._core.rotation import rotate
 from tests.support import answer
 
@@ -53,6 +54,14 @@ class Mixture:
         ids = torch.rand(tokens, max(self.count, top_k)).argsort()[:, :top_k] % self.count
         weights = torch.rand(tokens, top_k) + 0.25
         return x.to(self.device), ids.to(self.device), weights.to(self.device)
+
+    def described(self, x, ids, weights, activations="unquantized"):
+        """The call, and its operands as a back end's `Run` takes them."""
+        held = self.pack()._held
+        options = x.device, *ids.shape, x.dtype, activations, "even", ids.dtype
+        call = Call.experts(held, *options, routing_dtype=weights.dtype)
+        inputs = (tensor.contiguous() for tensor in (x, ids, weights))
+        return call, (*inputs, *held.gate_up.tensors, *held.down.tensors)
 
     def _product(self, index, expert, x, activations, rule):
         stack, bias = self.weights[index], self.biases[index]

@@ -124,3 +124,9 @@ CONTRACT = {
     "largest-x": lambda x, w: (x * 2.0**124, w * 2.0**-120),
     "largest-w": lambda x, w: (x * 2.0**-120, w * 2.0**124),
 }
+
+
+def operands_of(x, weight, bias=None):
+    """A dense call's, as a back end's `Run` takes them."""
+    rows = (x,) if torch.is_tensor(x) else (x.codes, x.scales)
+    return *rows, weight._codes, weight._scales, *([] if bias is None else [bias])

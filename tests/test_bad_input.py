@@ -1,4 +1,3 @@
-import sys
 import warnings
 
 import pytest
@@ -8,6 +7,7 @@ import mxfp4
 from mxfp4 import _backends
 from mxfp4._backends.reference import Reference
 from mxfp4._core.errors import BuildError
+from mxfp4._ops import prepared
 from tests.support import answer, assert_right
 
 X = torch.ones(3, 64, dtype=torch.bfloat16)
@@ -100,7 +100,7 @@ class Unbuildable(Reference):
 def _unbuildable_is_fastest(monkeypatch):
     monkeypatch.setattr(_backends, "BACKENDS", {"unbuildable": Unbuildable(), **_backends.BACKENDS})
     monkeypatch.setattr(_backends, "_warned", set())
-    monkeypatch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
+    monkeypatch.setattr(prepared, "calls", {})
 
 
 @pytest.mark.usefixtures("_unbuildable_is_fastest")

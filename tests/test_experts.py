@@ -115,7 +115,7 @@ def test_freed_memory_is_refused(name):
     experts, inputs = layer.pack(), [t.clone() for t in layer.inputs(5)]
     mxfp4.moe(inputs[0], experts, *inputs[1:])
     tensors = dict(zip(["x", "topk_ids", "topk_weights"], inputs, strict=True))
-    (tensors | {"bias": layer.biases[1], "codes": experts._down.codes})[
+    (tensors | {"bias": layer.biases[1], "codes": experts._held.down.codes})[
         name
     ].untyped_storage().resize_(0)
     with pytest.raises(ValueError, match=f"{name}.* has been freed"):

@@ -1,6 +1,7 @@
-"""Plans that the released version's planners offered, and its tuning file recorded, still exist.
+"""The plans in earlier releases' tuning files are still offered.
 
-The file's times are placeholders. test_tuning.py has the same test for records from an H100.
+Commit c10342b wrote the files of version 1, and commit 89fb403 that of version 2. Only the times in
+tuning-1.json were measured.
 """
 
 from pathlib import Path
@@ -9,27 +10,34 @@ import pytest
 import torch
 
 from mxfp4._backends import BACKENDS
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.gfx950.plans import FusedPlan, TiledPlan
-from mxfp4._backends.gpu import GpuBackend
 from mxfp4._backends.tuning import dispatch, file
 
-PATH = Path(__file__).parent / "data" / "tuning-1-gfx950.json"
+DATA = Path(__file__).parent / "data"
 
 
-@pytest.mark.parametrize("name", ["gfx950", "triton", "cpu"])
-def test_format_1_names_plans_that_are_offered(name, monkeypatch):
-    backend = BACKENDS[name]
-    ((device, records),) = file.read(PATH).items()
-    monkeypatch.setenv("MXFP4_TUNING_FILE", str(PATH))
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("tuning-1.json", {"hopper": "sm_90", "triton": "sm_90"}),
+        ("tuning-1-gfx950.json", {"gfx950": "gfx950", "triton": "gfx950", "cpu": None}),
+        ("tuning-2.json", {"hopper": "sm_90", "gfx950": "gfx950", "triton": "gfx950", "cpu": None}),
+    ],
+)
+def test_each_record_names_a_plan_that_is_offered(name, targets, monkeypatch):
+    ((device, records),) = file.read(DATA / name).items()
+    monkeypatch.setenv("MXFP4_TUNING_FILE", str(DATA / name))
     monkeypatch.setattr(file, "device_key", lambda _: device)
-    if isinstance(backend, GpuBackend):
-        monkeypatch.setattr(backend, "chip", lambda _: backend.targets["gfx950"])
-    kinds = set()
-    for record in (record for record in records if record.backend == name):
+    assert {record.backend for record in records} == targets.keys()
+    for record in records:
+        backend, target = BACKENDS[record.backend], targets[record.backend]
+        backend = type(backend)(target) if target else backend
         sizes = record.m, record.n, record.k
-        gemm = Gemm.dense(*sizes, torch.device("cpu"), activations=record.activations)
-        tuned = dispatch.find(backend, gemm)
-        assert tuned.record == record
-        kinds.add(type(tuned.plan))
-    assert kinds == {FusedPlan, TiledPlan} if name == "gfx950" else len(kinds) == 1
+        call = Call(Gemm.dense(*sizes, torch.device("cpu"), activations=record.activations))
+        tuned = dispatch.find(backend, call)
+        if record.backend == "gfx950" and not record.plan:  # it stood for Triton's default plan
+            assert tuned is None
+        else:
+            assert tuned.record == record

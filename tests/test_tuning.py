@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -13,12 +12,15 @@ import torch
 
 import mxfp4
 from mxfp4 import _backends
+from mxfp4._backends import reference
 from mxfp4._backends.gemm import PARTIAL_SUM
 from mxfp4._backends.reference import Reference
-from mxfp4._backends.tuning import dispatch, file
+from mxfp4._backends.tuning import file
 from mxfp4._core.errors import BuildError
-from mxfp4._tools.bench import clocks
-from mxfp4._tools.cli import main, products
+from mxfp4._ops import prepared
+from mxfp4._tools.bench import clocks, suites
+from mxfp4._tools.cli import calls, main, tune
+from tests.experts import Mixture, assert_close
 from tests.support import answer, assert_right
 
 CPU = torch.device("cpu")
@@ -36,22 +38,19 @@ class MadeUp(Reference):
     def __init__(self, name, plans, log):
         self.name, self.offered, self.log = name, plans, log
 
-    def plans(self, gemm):
+    def ranked(self, call):
         return self.offered
 
-    def prepare(self, gemm):
-        return self.prepare_plan(gemm, self.offered[0])
-
-    def prepare_plan(self, gemm, plan):
+    def prepare(self, call, plan):
         if plan.fault == UNBUILDABLE:
             raise BuildError("no compiler")
 
-        def multiply(x, weight, bias, out):
+        def multiply(operands, out):
             self.log.append((self.name, plan.cost))
             if plan.fault != UNWRITTEN:
-                Reference().prepare(gemm)(x, weight, bias, out)
+                reference.run(call, operands, out)
             if plan.fault == WRONG:
-                out[-1, -1] += 1
+                out[-1] += 1
             if plan.fault == COARSE:
                 out *= 1.0005
 
@@ -63,8 +62,8 @@ def path(tmp_path, monkeypatch):
     path = tmp_path / "my tunings" / "réglages.json"
     path.parent.mkdir()
     monkeypatch.setenv("MXFP4_TUNING_FILE", str(path))
-    monkeypatch.setattr(products, "default_device", lambda: CPU)
-    monkeypatch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
+    monkeypatch.setattr(calls, "default_device", lambda: CPU)
+    monkeypatch.setattr(prepared, "calls", {})
     return path
 
 
@@ -104,6 +103,64 @@ def test_the_fastest_right_plan_wins_and_is_dispatched(log, path, capsys):
     tuned, untuned = capsys.readouterr().out.split("33x32x64")
     assert all(text in tuned for text in ("second (cost=4", str(path), "M = 20"))
     assert all(text in untuned for text in ("first (cost=9", "planner"))
+
+
+def mixed(log, layer, tokens, top_k, **options):
+    inputs = layer.inputs(tokens, top_k)
+    log.clear()
+    mode = options.get("activations", "unquantized")
+    assert_close(
+        mxfp4.moe(inputs[0], layer.pack(), *inputs[1:], **options),
+        layer.answer(*inputs, mode),
+        mode,
+    )
+    (only_call,) = log
+    return only_call
+
+
+def test_experts_are_tuned_for_each_bucket_of_picks(log, monkeypatch, capsys):
+    monkeypatch.setattr(tune, "MOE_LAYERS", {"tiny": suites.MoeLayer(4, 2, 96, 64, True)})
+    assert main(["tune", "--suite", "moe", "--tokens", "4", "50"]) == 0
+    assert capsys.readouterr().err.count("gave a wrong answer") == 4
+    layer = Mixture(4, 96, 64)
+    for tokens, top_k in (4, 2), (3, 2), (50, 2), (30, 3):
+        assert mixed(log, layer, tokens, top_k) == ("second", 4)
+    for tokens, top_k in (2, 4), (5, 2), (70, 2):
+        assert mixed(log, layer, tokens, top_k) == ("first", 9)
+    assert mixed(log, layer, 4, 2, activations="fp8") == ("first", 9)
+    assert mixed(log, Mixture(5, 96, 64), 4, 2) == ("first", 9)
+
+
+@pytest.mark.parametrize("flags", [[], ["--rotation"]], ids=str)
+def test_a_checkpoints_own_layers_and_experts_are_tuned(log, tmp_path, path, flags):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "head_dim": 32}
+    sizes |= {"num_key_value_heads": 1, "num_hidden_layers": 1, "vocab_size": 32}
+    sizes |= {"num_local_experts": 4, "num_experts_per_tok": 3, "dtype": torch.bfloat16}
+    config = transformers.AutoConfig.for_model("gpt_oss", **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "float")
+    assert main(["convert", str(tmp_path / "float"), str(tmp_path / "model"), *flags]) == 0
+    assert main(["tune", "--model", str(tmp_path / "model"), "--tokens", "2"]) == 0
+    records = file.read(path)[file.device_key(CPU)]
+    assert {(r.experts, r.top_k, r.n) for r in records} == {(0, 1, 64), (0, 1, 32), (4, 3, 192)}
+    model = mxfp4.from_pretrained(tmp_path / "model")
+    log.clear()
+    model(torch.tensor([[1, 2]]))
+    assert log == [("second", 4)] * 5
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--suite", "moe", "--shapes", "1x32x32"], "only one of"),
+        (["--suite", "decode", "--tokens", "4"], "--tokens is for"),
+        (["--suite", "moe", "--tokens", "0"], "--tokens must"),
+    ],
+)
+def test_flags_that_do_not_go_together(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        main(["tune", *flags])
+    assert message in capsys.readouterr().err
 
 
 def test_a_partial_sum_takes_the_plan_of_its_inputs_type(log, path):
@@ -160,7 +217,7 @@ UNREADABLE = {
     "no-time": (document(microseconds=float("nan")), "damaged.*microseconds"),
     "unknown-field": (document(colour=1), "damaged"),
     "another-program's": (b'{"version": 1}', "not an mxfp4 tuning file"),
-    "newer": (document(version=3), "version 3"),
+    "newer": (document(version=4), "version 4"),
 }
 UNUSABLE = {
     "stale": (document(plan={"cost": 6, "fault": 0}), "stale"),
@@ -230,33 +287,12 @@ def test_concurrent_writers_lose_nothing(path):
     assert file.read(path) == {"GPU": records}
 
 
-def test_format_1_still_opens_and_names_plans_that_exist(path, monkeypatch):
-    from mxfp4._backends.gemm import Gemm
-    from mxfp4._backends.hopper import Hopper, planner
-    from mxfp4._backends.hopper.costs import H100_SMS
-    from mxfp4._backends.triton import Triton, chips
-    from mxfp4._backends.triton import planner as triton_planner
-
-    shutil.copy(Path(__file__).parent / "data" / "tuning-1.json", path)
-    ((device, records),) = file.read(path).items()
-    monkeypatch.setattr(file, "device_key", lambda _: device)
-    monkeypatch.setattr(Hopper, "plans", lambda _, p: planner.ranked(p, H100_SMS))
-    monkeypatch.setattr(
-        Triton, "plans", lambda _, p: triton_planner.ranked(p, chips.TYPICAL["sm_90"])
-    )
-    assert {record.backend for record in records} == {"hopper", "triton"}
-    for record in records:
-        backend = _backends.BACKENDS[record.backend]
-        gemm = Gemm.dense(record.m, record.n, record.k, CPU, backend.layout)
-        assert dispatch.find(backend, gemm).record == record
-
-
 def test_tuning_rewrites_format_1_with_the_same_records(log, path):
     shutil.copy(Path(__file__).parent / "data" / "tuning-1.json", path)
     ((device, records),) = file.read(path).items()
     assert any("cta_splits" in record.plan for record in records)
     assert main(["tune", "--shapes", "4x16x32"]) == 0
-    assert json.loads(path.read_bytes())["version"] == 2
+    assert json.loads(path.read_bytes())["version"] == 3
     assert file.read(path)[device] == records
 
 

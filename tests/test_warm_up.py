@@ -5,18 +5,19 @@ import logging
 import os
 import pty
 import sys
-from dataclasses import replace
 
 import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends import BACKENDS, first_use, triton
+from mxfp4._backends import BACKENDS, for_target, triton
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._runtime import builders, cache, cuda_driver
 from mxfp4._tools.cli import main
 from tests.hopper.stand_in import stand_in_gpu
+from tests.installing import installed
 from tests.support import ALL_MODES, answer, assert_right
 
 CUDA = torch.device("cuda")
@@ -92,17 +93,24 @@ def test_layers_bring_their_own_mode_bias_and_rotation(built, loaded):
 @pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize("name", ["hopper", "gfx950", "triton"])
 def test_the_batches_of_a_planning_bucket_share_their_kernels(name, activations):
-    backend = BACKENDS[name]
-    chip, gemm = next(iter(backend.targets.values())), Gemm.dense(1, 2880, 4096, CUDA)
-    gemm = replace(gemm, x=Gemm.dense(1, 1, 32, CUDA, activations=activations).x)
+    backend = type(BACKENDS[name])(next(iter(BACKENDS[name].targets)))
+    call = Call(Gemm.dense(1, 2880, 4096, CUDA, activations=activations))
+
+    def kernels(call):
+        return tuple(
+            backend.kernels(call, plan) for plan in itertools.islice(backend.plans(call), 1)
+        )
+
     sizes = backend.batch_sizes(9000)
     assert sizes[-1] == 9000
     for before, last in zip([0, *sizes], sizes, strict=False):
-        batches = (replace(gemm, m=m) for m in (before + 1, (before + 1 + last) // 2, last))
-        assert len({backend.likely_kernels(batch, chip) for batch in batches}) == 1
+        batches = (call.with_tokens(m) for m in (before + 1, (before + 1 + last) // 2, last))
+        assert len(set(map(kernels, batches))) == 1
 
 
-@pytest.mark.parametrize("flags", [["--rotation"], ["--activations", "fp8"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [["--rotation", "--activations", "mxfp4"], ["--activations", "fp8"]], ids=str
+)
 @pytest.mark.parametrize("family", ["qwen2", "gpt_oss"])
 def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path, family, flags):
     transformers = pytest.importorskip("transformers")
@@ -118,8 +126,10 @@ def test_compiling_a_checkpoint_leaves_nothing_to_build(built, tmp_path, family,
     built.clear()
     with stand_in_gpu() as loaded:
         mxfp4.warm_up(model, 300, torch.float16)
-        kernels = BACKENDS["hopper"].trial_kernels(132)
-        builders.fill_cache(kernels)
+    dense = Call(
+        Gemm.dense(1, 32, 32, CUDA, activations=model.model.layers[0].self_attn.q_proj.activations)
+    )
+    builders.fill_cache(for_target("sm_90").first_use_kernels(dense))
     assert len(loaded) > 10
     assert any(kernel.name == "experts_persistent" for kernel in loaded) == bool(experts)
     assert built == []
@@ -181,19 +191,17 @@ def test_on_the_real_device(caplog, monkeypatch):
 def test_no_routing_needs_a_kernel_that_warming_experts_left_out(monkeypatch, glu):
     pytest.importorskip("triton")
     pytest.importorskip("rocm")  # for the emulator
-    from tests.gfx950 import machine
     from tests.triton.emulated import EmulatedTriton
 
     kernels = []
     monkeypatch.setattr(triton.build.TritonKernel, "build", lambda kernel: b"")
-    monkeypatch.setattr(first_use, "moe_faults", lambda *arguments: iter(()))
     monkeypatch.setattr(
         triton.build,
         "load",
         lambda launches, gpu: kernels.extend(each.kernel for each in launches) or (lambda *_: None),
     )
     layer = mxfp4.nn.Experts(40, 64, 32, glu=glu, activations="fp8", rotation="hadamard32")
-    with machine.installed(EmulatedTriton(None)):
+    with installed(EmulatedTriton(None)):
         mxfp4.warm_up(layer, 700)
         warmed = set(kernels)
         assert 2 < sum(kernel.name == "grouped_gemm" for kernel in warmed) <= 10

@@ -5,7 +5,7 @@ from mxfp4._core.experts import PackedExperts, SwiGLU
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._layers.warm_up import warm_up
 from mxfp4._loading import from_pretrained, load, patch_transformers
-from mxfp4._ops import moe_operators as _operators  # noqa: F401 (registers all with torch)
+from mxfp4._ops import operators as _operators  # noqa: F401 (registers all with torch)
 from mxfp4._ops.linear import linear
 from mxfp4._ops.moe import moe, pack_experts
 from mxfp4._ops.quantize import pack, quantize
@@ -29,3 +29,7 @@ __all__ = [
     "quantize",
     "warm_up",
 ]
+
+for _name in __all__:
+    if callable(_public := globals()[_name]):
+        _public.__module__ = __name__  # pickles name the public path

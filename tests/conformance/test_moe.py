@@ -5,8 +5,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends import BACKENDS
-from mxfp4._backends.moe import Layer
-from mxfp4._ops import grouped
+from mxfp4._ops import planning, prepared, unfused
 from tests.experts import CONTRACT, GPT_OSS, Mixture, assert_close, gelu_gate
 from tests.support import ALL_MODES, FLOATS, relative_error
 
@@ -14,7 +13,7 @@ GATES = pytest.mark.parametrize("glu", [GPT_OSS, gelu_gate], ids=["fused", "func
 
 
 def mixture(target, *sizes, **options):
-    if not BACKENDS[target.backend].runs_experts:
+    if "gate_up" not in BACKENDS[target.backend].implements:
         pytest.skip("it has no kernels for experts")
     return Mixture(*sizes, device=target.device, **options)
 
@@ -136,10 +135,14 @@ def test_moe_takes_any_leading_shape_and_strides(target, glu):
 @GATES
 def test_moe_works_through_a_long_batch_in_pieces(target, glu, monkeypatch):
     layer = mixture(target, glu=glu)
-    monkeypatch.setattr(grouped, "SCRATCH_BYTES", 20_000)
+    monkeypatch.setattr(planning, "SCRATCH_BYTES", 20_000)
+    monkeypatch.setattr(prepared, "calls", {})
     x, ids, weights = layer.inputs(11)
-    described = Layer.of(layer.pack(), "unquantized", "even")
-    assert 1 < grouped.piece_tokens(described, x, ids, target.backend) <= 4
+    if glu is GPT_OSS:
+        piece = planning.piece_tokens(BACKENDS[target.backend], layer.described(x, ids, weights)[0])
+    else:
+        piece = unfused.piece_tokens(layer.pack()._held, top_k=2)
+    assert 1 < piece <= 4
     check(target, layer, x, ids, weights)
 
 

@@ -1,21 +1,16 @@
-import sys
-
 import pytest
 import torch
 
-from mxfp4._backends.cpu import build
-from mxfp4._ops import grouped
+from mxfp4._backends.cpu import build, launch
+from mxfp4._ops import prepared
 from tests.support import Target
 
 
 @pytest.fixture(autouse=True)
 def _no_prepared_calls(monkeypatch):
     """A prepared call would keep the kernel that it was prepared with."""
-    monkeypatch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
-    monkeypatch.setattr(sys.modules["mxfp4._ops.moe"], "_prepared", {})
-    grouped._mix_or_fault.cache_clear()
-    yield
-    grouped._mix_or_fault.cache_clear()
+    monkeypatch.setattr(prepared, "calls", {})
+    launch._quantizer.cache_clear()
 
 
 @pytest.fixture

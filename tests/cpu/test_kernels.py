@@ -8,7 +8,7 @@ import torch
 
 import mxfp4
 from mxfp4._core.layouts import SHUFFLED
-from mxfp4._ops import grouped
+from mxfp4._ops.moe import grouped_linear
 from tests.experts import GPT_OSS, Mixture, assert_close
 from tests.support import ALL_MODES, answer, assert_right, assert_same_bytes, spread, values_of
 
@@ -78,7 +78,7 @@ def test_experts_side_by_side_give_the_same_bits(target, activations, rows):
         x[-1, -1], results = last_value, []
         for threads in 1, 3, 7:
             torch.set_num_threads(threads)
-            sums = grouped.product(x, experts._gate_up, ids, activations, "even", "cpu")
+            sums = grouped_linear(x, experts._held.gate_up, ids, activations, "even", "cpu")
             out = mxfp4.moe(x, experts, ids, weights, activations=activations, backend="cpu")
             results.append((sums, out))
         assert_close(results[0][1], layer.answer(x, ids, weights, activations), activations)

@@ -8,13 +8,14 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 import mxfp4
+from mxfp4._backends.call import WEIGHT_OPERANDS
 from mxfp4._backends.cpu import build, launch
-from mxfp4._backends.moe import Layer, describe_layer
 from mxfp4._core.format import RULE_CARRIES
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
@@ -29,6 +30,9 @@ NS = [1, 3, 4, 7, 9, 15, 16, 17, 31, 32, 33, 47, 49, 65, 130]
 BLOCKS = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33]
 # Several tasks down, uneven teams, wide tasks, several slabs, and fewer rows than threads.
 LARGE_SHAPES = [(295, 37, 5), (170, 33, 19), (130, 140, 200), (70, 5, 3100), (1, 1000, 129)]
+# The enums of operands.h.
+TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, None: 3}
+MODES = ["unquantized", "mxfp4", "fp8"]
 
 
 def buffers(*tensors):
@@ -51,12 +55,12 @@ class Case:
     rotate: bool
 
     def serialized(self):
-        (m, k), n, types = self.x.shape, self.weight.shape[0], launch._TYPES
+        (m, k), n, types = self.x.shape, self.weight.shape[0], TYPES
         x = (self.x, None) if torch.is_tensor(self.x) else (self.x.codes, self.x.scales)
         weight = self.weight.codes, self.weight.scales
         dtypes = getattr(self.x, "dtype", None), self.out_dtype, getattr(self.bias, "dtype", None)
         fields = [self.threads, m, n, k // 32, *map(types.get, dtypes), RULE_CARRIES[self.rule]]
-        flags = self.rotate, self.shuffled, launch._MODES[self.activations]
+        flags = self.rotate, self.shuffled, MODES.index(self.activations)
         weight = SHUFFLED.pack(*weight) if self.shuffled else weight
         return struct.pack("=11q", *fields, *flags) + buffers(*x, *weight, self.bias)
 
@@ -82,14 +86,14 @@ class ExpertsCase:
     threads: int
 
     def serialized(self):
-        (x, ids, weights), packed = self.inputs, []
-        layer = Layer.of(self.layer.pack(), self.activations, "even")
-        library = SimpleNamespace(mxfp4_moe=lambda call: packed.append(call) or True)
-        launch.prepare_moe(describe_layer(layer, *self.inputs), library)(
-            x, layer[:2], ids, weights, x
-        )
-        call = torch.frombuffer(bytearray(packed[0]), dtype=torch.uint8)
-        tensors = call, *self.inputs, *layer.gate_up[:3], *layer.down[:3], x
+        (call, operands), packed = self.layer.described(*self.inputs, self.activations), []
+        library = SimpleNamespace(mxfp4_moe=lambda arguments: packed.append(arguments) or True)
+        with mock.patch.object(build, "load", return_value=library):
+            launch.prepare(call, "portable")(operands, operands[0])
+        arguments = torch.frombuffer(bytearray(packed[0]), dtype=torch.uint8)
+        named = dict(zip(call.operands, operands, strict=True))
+        weights = (named.get(name) for names in WEIGHT_OPERANDS for name in names)
+        tensors = arguments, *self.inputs, *weights, operands[0]
         return struct.pack("=q80x", self.threads) + buffers(*tensors)
 
     def check(self, output):

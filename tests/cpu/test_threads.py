@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends.cpu import launch
+from mxfp4._backends.cpu import threads as pool
 from mxfp4._runtime import cxx
 from tests.support import ALL_MODES, answer, assert_right
 
@@ -46,7 +46,7 @@ def lend(monkeypatch, parallel_for, threads):
     """Puts a Python function in the place of torch's pool."""
     function = PARALLEL_FOR(parallel_for)
     monkeypatch.setattr(
-        launch, "thread_pool", lambda: (ctypes.cast(function, ctypes.c_void_p).value, threads)
+        pool, "thread_pool", lambda: (ctypes.cast(function, ctypes.c_void_p).value, threads)
     )
 
 

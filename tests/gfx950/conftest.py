@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mxfp4._backends.gfx950 import build
+from tests.installing import installed
 
 # The disassembler is built for x86-64 Linux alone. Beside a real HIP runtime, the launcher could
 # not tell it from its double.
@@ -27,7 +28,7 @@ def install(hip):
 
         def install(stream=0, **options):
             backend = machine.EmulatedGfx950(**options)
-            return stack.enter_context(machine.installed(backend, stream))
+            return stack.enter_context(installed(backend, stream))
 
         yield install
 

@@ -2,14 +2,10 @@
 
 import contextlib
 import functools
-import sys
 from unittest import mock
 
-import pytest
 import torch
 
-from mxfp4 import _backends
-from mxfp4._backends import BACKENDS, gpu
 from mxfp4._backends.gfx950 import Gfx950, Gpu, chip
 from tests.gfx950.hip_double import HipDouble
 from tests.gfx950.tensors import addressed_tensors, poisoned_allocations
@@ -19,18 +15,18 @@ class EmulatedGfx950(Gfx950):
     """`choose`, a function of a product's ranked plans, overrules the planner."""
 
     def __init__(self, choose=None, checks_itself=False):
-        super().__init__(stand_in=BACKENDS["reference"])
+        super().__init__()
         self.choose, self.checks_itself = choose, checks_itself
 
     def gpu(self, device):
         return Gpu(0, "an emulated MI355X", "gfx950", chip.COMPUTE_UNITS)
 
-    def is_proven(self, chip):
+    def is_proven(self, device):
         return not self.checks_itself
 
-    def plans(self, gemm):
-        plans = super().plans(gemm)
-        return [self.choose(plans)] if self.choose and gemm.x.format == "mxfp4" else plans
+    def ranked(self, call):
+        plans = super().ranked(call)
+        return [self.choose(plans)] if self.choose else plans
 
 
 _hip = functools.cache(HipDouble)
@@ -49,15 +45,3 @@ def emulated_hip():
         finally:
             if hip.crashes:
                 raise hip.crashes[0]
-
-
-@contextlib.contextmanager
-def installed(backend, stream=0):
-    """Puts a back end in the place of its namesake."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(BACKENDS, backend.name, backend)
-        patch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
-        patch.setattr(sys.modules["mxfp4._ops.moe"], "_prepared", {})
-        patch.setattr(_backends, "_warned", set())
-        patch.setattr(gpu, "current_stream", lambda index: stream)
-        yield backend

@@ -10,6 +10,7 @@ import mxfp4
 from mxfp4._backends.gfx950 import chip
 from mxfp4._core.integers import ceil_div
 from tests.gfx950 import machine
+from tests.installing import installed
 from tests.support import RANKED_SHAPES, answer, assert_right
 
 DOCUMENT = Path(__file__).parents[2] / "docs" / "gfx950.md"
@@ -79,7 +80,7 @@ def row(hip, shape):
 
 
 def main():
-    with machine.emulated_hip() as hip, machine.installed(machine.EmulatedGfx950()):
+    with machine.emulated_hip() as hip, installed(machine.EmulatedGfx950()):
         table = _HEADINGS + "".join(row(hip, shape) for shape in RANKED_SHAPES)
     DOCUMENT.write_text(_BETWEEN_MARKS.sub(table, DOCUMENT.read_text("utf-8")), "utf-8")
     print(table, end="")

@@ -170,7 +170,7 @@ def test_other_tilings(install, hip, plan):
 
 
 @pytest.mark.parametrize("activations", ["fp8", "unquantized"])
-def test_other_activations_go_to_the_stand_in(install, hip, activations):
+def test_other_activations_go_to_the_next_back_end(install, hip, activations):
     install()
     x, weight = TARGET.randn(3, 64), mxfp4.quantize(torch.randn(8, 64), backend="reference")
     result = TARGET.linear(x, weight, activations=activations)

@@ -54,7 +54,7 @@ def test_the_default_file_keeps_the_rules_and_its_kernels_compile(exported, tmp_
     assert "never run or timed" in text
     assert set(names["PLANS"]) == {*TEST_SHAPES, *RANKED_SHAPES}
     for launches, _ in names["PLANS"].values():
-        for name, options, _arguments, _grid, threads, *_ in launches:
+        for name, options, _grid, threads, *_ in launches:
             kernel = Kernel(names["compile_hip"](names["SOURCES"], f"{name}.hip", options), name)
             assert kernel.metadata[".max_flat_workgroup_size"] == threads
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends import BACKENDS
-from mxfp4._backends.base import OnlyPlan
+from mxfp4._backends import BACKENDS, for_target
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.gfx950 import chip
 from mxfp4._backends.gfx950.planner import TILINGS
@@ -33,7 +33,7 @@ def gemm_of(m, n, k, **options):
 
 
 def launchable_plans(gemm):
-    return BACKENDS["gfx950"].ranked(gemm, chip.COMPUTE_UNITS)
+    return for_target("gfx950").plans(Call(gemm))
 
 
 def best(gemm):
@@ -132,14 +132,14 @@ def test_batches_share_kernels():
     assert len({kernel for gemm in gemms for kernel in best(gemm).program(gemm).kernels}) <= 16
 
 
-def test_plans_are_distinct_records_for_tuning(install):
-    records = [tuple(asdict(plan).items()) for plan in install().plans(gemm_of(64, 999, 2048))]
+def test_plans_are_distinct_records_for_tuning():
+    records = [tuple(asdict(plan).items()) for plan in launchable_plans(gemm_of(64, 999, 2048))]
     assert len(set(records)) == len(records) > 16
 
 
 @pytest.mark.parametrize("shape", [(1, 16, 1 << 23), (1 << 24, 1 << 24, 32)], ids=["k", "grid"])
-def test_sizes_past_the_limits_go_to_the_stand_in(install, shape):
-    assert list(install().plans(gemm_of(*shape))) == [OnlyPlan()]
+def test_sizes_past_the_limits_are_left_to_the_next_back_end(shape):
+    assert not list(launchable_plans(gemm_of(*shape)))
 
 
 @pytest.mark.parametrize("shape", [(32, 96, 512), (5, 64, 7168)], ids=str)

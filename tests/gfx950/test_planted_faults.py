@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import mxfp4
+from mxfp4._backends import gpu
+from mxfp4._backends.entry import as_rows
 from mxfp4._backends.gfx950.planner import TILINGS
 from mxfp4._backends.gfx950.plans import FusedPlan
 from tests.gfx950.emulator import faults
@@ -69,15 +71,14 @@ def test_mistake(install, hip, edit_kernels, mistake):
 
 
 def test_a_temporary_that_is_freed_before_the_launch(install, hip, monkeypatch):
-    backend = install()
-    aligned_rows = backend._aligned_rows
+    install()
 
-    def address_alone(tensor):
-        rows, row_bytes = aligned_rows(tensor)
+    def address_alone(*arguments):
+        rows, row_bytes = as_rows(*arguments)
         address = rows.data_ptr()
         return SimpleNamespace(data_ptr=lambda: address), row_bytes
 
-    monkeypatch.setattr(backend, "_aligned_rows", address_alone)
+    monkeypatch.setattr(gpu, "as_rows", address_alone)
     with pytest.raises(RuntimeError, match="could not launch"):
         mxfp4.quantize(torch.randn(4, 128)[:, ::2])
     assert isinstance(hip.crashes.pop(), faults.OutOfBounds)

@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import sys
 
 import pytest
 
-from mxfp4._backends import BACKENDS, gpu
 from mxfp4._backends.hopper import Hopper, build
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._runtime import cuda_driver
+from tests.installing import installed
 
 
 class _HopperOnCpu(Hopper):
@@ -19,10 +18,8 @@ class _HopperOnCpu(Hopper):
     def chip(self, device):
         return H100_SMS
 
-    def is_proven(self, chip):
+    def is_proven(self, device):
         return True
-
-    experts_are_proven = is_proven
 
 
 @contextlib.contextmanager
@@ -39,11 +36,7 @@ def stand_in_gpu():
         list(launches)
         return lambda argument, stream: None
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(BACKENDS, "hopper", _HopperOnCpu(BACKENDS["reference"]))
+    with pytest.MonkeyPatch.context() as patch, installed(_HopperOnCpu()):
         patch.setattr(build, "function", function)
         patch.setattr(cuda_driver, "launcher", launcher)
-        patch.setattr(gpu, "current_stream", lambda index: 0)
-        for module in "mxfp4._ops.linear", "mxfp4._ops.moe":
-            patch.setattr(sys.modules[module], "_prepared", {})
         yield loaded

@@ -6,13 +6,16 @@ from dataclasses import replace
 import pytest
 import torch
 
-from mxfp4._backends import BACKENDS, HOPPER
+from mxfp4._backends import for_target
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import FP4, Gemm
-from mxfp4._backends.hopper import build, conversions, planner
+from mxfp4._backends.hopper import Hopper, build, conversions, planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan
 from mxfp4._core.layouts import PLAIN, SHUFFLED
-from mxfp4._runtime import nvrtc
+from mxfp4._ops import planning
+from mxfp4._runtime import nvrtc, structs
+from mxfp4._tools.cli import compile
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
 from tests.hopper.stand_in import stand_in_gpu
 from tests.support import ALL_MODES, FLOATS, RANKED_SHAPES
@@ -24,7 +27,10 @@ MOST_SPILLED_BYTES = 64
 
 def spilled_bytes(kernel):
     options = [*kernel.options, "--ptxas-options=-v"]
-    cubin, log = nvrtc.compile_with_log(build.sources(), f"{kernel.name}.cu", options)
+    main = f"{kernel.name}.cu"
+    cubin, log = nvrtc.compile_with_log(
+        structs.with_assertions(build.sources(), main), main, options
+    )
     assert cubin.startswith(b"\x7fELF")
     assert f"'{kernel.name}' for 'sm_90a'" in log
     assert "warning" not in log.lower()
@@ -87,18 +93,19 @@ def test_the_rotation_compiles(name, dtype):
 
 def test_the_small_kernels_compile():
     shuffle = conversions.shuffle_program(Gemm.dense(1, 16, 32, CUDA, PLAIN)).kernels
-    kernels = *shuffle, *HOPPER.quantize_kernels(H100_SMS)
+    kernels = *shuffle, *for_target("sm_90").quantize_kernels(CUDA)
     assert list(map(spilled_bytes, kernels)) == [0] * 4
 
 
 def test_a_plan_whose_wgmma_is_serialised_is_passed_over(monkeypatch, tmp_path):
     monkeypatch.setenv("MXFP4_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(Hopper, "is_proven", lambda *_: True)
     gemm = Gemm.dense(128, 256, 2048, CUDA)
     sound = SplitKPlan(1, 128, 64, False, 1, 1, 4, 2, 224)
     starved = replace(sound, registers=96)
     monkeypatch.setattr(planner, "ranked", lambda *_: iter([starved, sound]))
-    assert HOPPER.built_program(gemm, H100_SMS) == sound.program(gemm)
+    assert compile._build(for_target("sm_90"), [Call(gemm)])[-1] == sound.program(gemm).kernels[-1]
     with stand_in_gpu() as loaded:
-        BACKENDS["hopper"].prepare(replace(gemm, device=CPU))
+        planning.prepare(Call(replace(gemm, device=CPU)), "hopper")
     assert sound.program(gemm).kernels[-1] in loaded
     assert starved.program(gemm).kernels[-1] not in loaded

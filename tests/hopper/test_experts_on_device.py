@@ -1,54 +1,45 @@
 """Each way that the Hopper back end runs experts, forced on layers that suit none of them."""
 
+import contextlib
+
 import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends import HOPPER
+from mxfp4._backends import BACKENDS
 from mxfp4._backends.base import first_accepted
 from mxfp4._backends.hopper import expert_planner, expert_plans
 from mxfp4._backends.hopper.expert_plans import SortedPlan, UnsortedPlan
-from mxfp4._backends.moe import Layer, describe_layer
-from mxfp4._backends.moe_trials import moe_faults
+from mxfp4._core.errors import RejectedBuildError
 from tests.experts import GPT_OSS, Mixture, assert_close
 from tests.hopper.sample_plans import EXPERT_TILINGS
 from tests.support import ALL_MODES
 
-CUDA = torch.device("cuda", 0)
+HOPPER, CUDA = BACKENDS["hopper"], torch.device("cuda", 0)
 pytestmark = pytest.mark.skipif(
     not torch.cuda.is_available() or HOPPER.refusal(CUDA) is not None, reason="needs an H100"
 )
 
 
-@pytest.fixture
-def run(monkeypatch):
-    def run(plan, layer, x, ids, weights, activations="unquantized"):
-        """`plan` is a function of the call."""
-        described = Layer.of(layer.pack(), activations, "even")
-        moe = describe_layer(described, x, ids, weights)
-        chosen = plan(moe)
-        chosen.program(moe).built()  # or the stand-in would take the call, unnoticed
-        with monkeypatch.context() as patch:
-            patch.setattr(expert_planner, "ranked", lambda *_: [chosen])
-            mix = HOPPER.prepare_moe_unchecked(moe)
-        # Scratch memory is never cleared, so it may hold anything.
-        for size in chosen.program(moe).scratch.values():
-            torch.full((size,), 255, dtype=torch.uint8, device=CUDA)
-        out = torch.full_like(x, torch.nan)
-        mix(x, (described.gate_up, described.down), ids, weights, out)
-        return out
-
-    return run
+def run(plan, layer, x, ids, weights, activations="unquantized"):
+    """`plan` is a function of the call."""
+    call, operands = layer.described(x, ids, weights, activations)
+    mix = HOPPER.prepare_unchecked(call, chosen := plan(call))
+    # Scratch memory is never cleared, so it may hold anything.
+    for size in chosen.program(call).scratch.values():
+        torch.full((size,), 255, dtype=torch.uint8, device=CUDA)
+    mix(operands, out := torch.full_like(x, torch.nan))
+    return out
 
 
 def sorted_plan(value_bytes, tiling):
     """With so few SMs, each CTA takes many tiles."""
-    return lambda moe: SortedPlan(value_bytes, *tiling, sms=3)
+    return lambda call: SortedPlan(value_bytes, *tiling, sms=3)
 
 
-def usual_plan(moe):
-    plans = expert_planner.ranked(moe, HOPPER.chip(CUDA))
-    return first_accepted(plans, lambda plan: plan.program(moe).built() and plan)
+def usual_plan(call):
+    plans = expert_planner.ranked(call, HOPPER.chip(CUDA))
+    return first_accepted(plans, lambda plan: plan.program(call).built() and plan)
 
 
 def uneven_inputs(layer, tile_tokens, dtype=torch.bfloat16):
@@ -63,7 +54,7 @@ def uneven_inputs(layer, tile_tokens, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("sizes", [(1184, 224), (160, 864)], ids=["long-first", "long-second"])
 @pytest.mark.parametrize(("value_bytes", "tiling"), EXPERT_TILINGS, ids=str)
-def test_sorted_experts_on_ragged_groups(run, value_bytes, tiling, sizes):
+def test_sorted_experts_on_ragged_groups(value_bytes, tiling, sizes):
     layer = Mixture(14, *sizes, bias=torch.bfloat16, glu=GPT_OSS, device=CUDA)
     inputs, mode = uneven_inputs(layer, tiling[0]), "fp8" if value_bytes == 1 else "unquantized"
     result = run(sorted_plan(value_bytes, tiling), layer, *inputs, mode)
@@ -75,7 +66,7 @@ def test_sorted_experts_on_ragged_groups(run, value_bytes, tiling, sizes):
     [*((mode, torch.bfloat16) for mode in ALL_MODES), ("unquantized", torch.float16)],
 )
 @pytest.mark.parametrize("tokens", [2, 200])
-def test_experts_with_wide_and_ragged_rows(run, tokens, activations, dtype):
+def test_experts_with_wide_and_ragged_rows(tokens, activations, dtype):
     layer = Mixture(3, 416, 160, bias=torch.bfloat16, device=CUDA)
     for weights in layer.weights:
         weights.scales[:, 5::37, 1] -= 40
@@ -88,13 +79,13 @@ def test_experts_with_wide_and_ragged_rows(run, tokens, activations, dtype):
 
 @pytest.mark.parametrize("activations", ["unquantized", "fp8"])
 @pytest.mark.parametrize(("tokens", "top_k"), [(1, 1), (3, 2), (1, 6), (2, 4)])
-def test_unsorted_experts_on_ragged_splits(run, tokens, top_k, activations):
+def test_unsorted_experts_on_ragged_splits(tokens, top_k, activations):
     layer = Mixture(7, 1184, 1376, bias=torch.float32, glu=GPT_OSS, device=CUDA)
     x, ids, weights = layer.inputs(tokens, top_k)
     ids[-1, 1::4] = -1
 
-    def with_the_most_splits(moe):
-        slots = expert_plans.pick_slots(moe)
+    def with_the_most_splits(call):
+        slots = expert_plans.pick_slots(call)
         return UnsortedPlan(
             132,
             *(
@@ -102,7 +93,7 @@ def test_unsorted_experts_on_ragged_splits(run, tokens, top_k, activations):
                     expert_planner.one_token_plans(gemm.n, gemm.k, summed, 132),
                     key=lambda plan: plan.splits,
                 )
-                for gemm, summed in zip(moe.products, (1, slots), strict=True)
+                for gemm, summed in zip(call.products, (1, slots), strict=True)
             ),
         )
 
@@ -112,7 +103,7 @@ def test_unsorted_experts_on_ragged_splits(run, tokens, top_k, activations):
 
 
 @pytest.mark.parametrize("tiling", [(32, 16, 2), (64, 64, 1)], ids=["float32", "scaled"])
-def test_experts_sum_a_few_ragged_columns_at_a_time(run, monkeypatch, tiling):
+def test_experts_sum_a_few_ragged_columns_at_a_time(monkeypatch, tiling):
     layer = Mixture(5, 608, 64, bias=torch.bfloat16, device=CUDA)
     inputs, plan = layer.inputs(50), sorted_plan(2, tiling)
     whole = run(plan, layer, *inputs)
@@ -122,14 +113,14 @@ def test_experts_sum_a_few_ragged_columns_at_a_time(run, monkeypatch, tiling):
 
 
 @pytest.mark.parametrize(("count", "tokens", "top_k"), [(1100, 700, 3), (40, 130, 37)])
-def test_many_picks_are_sorted_in_ragged_chunks(run, count, tokens, top_k):
+def test_many_picks_are_sorted_in_ragged_chunks(count, tokens, top_k):
     layer = Mixture(count, 64, 32, device=CUDA)
     x, ids, weights = layer.inputs(tokens, top_k)
     ids[::7, 1] = count
     assert_close(run(usual_plan, layer, x, ids.int(), weights), layer.answer(x, ids, weights))
 
 
-def test_a_gate_that_overflows_spoils_its_tokens_in_w4a8(run):
+def test_a_gate_that_overflows_spoils_its_tokens_in_w4a8():
     layer = Mixture(6, 160, 224, bias=torch.bfloat16, device=CUDA)
     layer.biases[0][2] = 2.0**100
     inputs = layer.inputs(50)
@@ -141,7 +132,7 @@ def test_a_gate_that_overflows_spoils_its_tokens_in_w4a8(run):
 
 
 @pytest.mark.parametrize("exponent", [-100, 0, 100])
-def test_ragged_outputs_keep_their_bits_beside_huge_and_non_finite_ones(run, exponent):
+def test_ragged_outputs_keep_their_bits_beside_huge_and_non_finite_ones(exponent):
     """The down bias is the whole of each pick's output. Experts differ widely, as features do."""
     layer = Mixture(5, 160, 64, bias=torch.float32, device=CUDA)
     layer.weights[1].codes.zero_()
@@ -157,7 +148,7 @@ def test_ragged_outputs_keep_their_bits_beside_huge_and_non_finite_ones(run, exp
 
 
 @pytest.mark.parametrize("tokens", [6, 40, 200])
-def test_the_second_product_reads_no_row_before_it_is_stored(run, monkeypatch, tokens):
+def test_the_second_product_reads_no_row_before_it_is_stored(monkeypatch, tokens):
     """Calls follow each other closely, so a row that is read too soon holds the last call's."""
     layer = Mixture(48, 4096, 256, device=CUDA)
     calls = [[tensor.contiguous() for tensor in layer.inputs(tokens, top_k=6)] for _ in range(3)]
@@ -175,8 +166,15 @@ def test_the_second_product_reads_no_row_before_it_is_stored(run, monkeypatch, t
 
 
 @pytest.mark.parametrize("activations", ALL_MODES)
-def test_the_first_use_check_finds_no_fault(activations):
-    assert not list(moe_faults(HOPPER.prepare_moe_unchecked, HOPPER.layout, CUDA, activations))
+@pytest.mark.parametrize("tokens", [3, 90])
+def test_every_plan_that_is_offered_for_tuning_is_right(tokens, activations):
+    layer = Mixture(9, 544, 288, bias=torch.bfloat16, glu=GPT_OSS, device=CUDA)
+    inputs = layer.inputs(tokens, top_k=3)
+    expected = layer.answer(*inputs, activations)
+    for plan in HOPPER.plans(layer.described(*inputs, activations)[0]):
+        with contextlib.suppress(RejectedBuildError):
+            result = run(lambda call, plan=plan: plan, layer, *inputs, activations)
+            assert_close(result, expected, activations)
 
 
 @pytest.mark.large

@@ -8,18 +8,22 @@ import torch
 
 import mxfp4
 from mxfp4._backends import BACKENDS
+from mxfp4._backends.call import Call
+from mxfp4._backends.first_use import Subject
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
 from tests.hopper.sample_plans import SAMPLE_PLANS, sample
 from tests.support import (
+    ALL_MODES,
     CONTRACT,
     FLOATS,
     TOLERANCES,
     Target,
     answer,
     assert_right,
+    operands_of,
     relative_error,
     spread,
     values_of,
@@ -37,7 +41,7 @@ SHAPES = [(4, 2880, 512), (16, 2112, 7168), (256, 3072, 1536), (1100, 4096, 1024
 
 def run(plan, gemm, x, weight, bias=None):
     out = torch.full((gemm.m, gemm.n), torch.nan, dtype=gemm.epilogue.out_dtype, device="cuda")
-    BACKENDS["hopper"].prepare_plan(gemm, plan)(x, weight, bias, out)
+    BACKENDS["hopper"].prepare(Call(gemm), plan)(operands_of(x, weight, bias), out)
     return out
 
 
@@ -67,7 +71,7 @@ def test_persistent_output_stays_within_ragged_shapes(name, dtype):
     m, n, k = gemm.m, gemm.n, gemm.k
     x, weight = HOPPER.randn(m, k, dtype=dtype), HOPPER.weight(n, k)
     bias, out = HOPPER.randn(n, dtype=dtype), x.new_full((m + 256, n), torch.nan)
-    BACKENDS["hopper"].prepare_plan(gemm, plan)(x, weight, bias, out[:m])
+    BACKENDS["hopper"].prepare(Call(gemm), plan)(operands_of(x, weight, bias), out[:m])
     assert_right(out[:m], answer(x, weight, bias, gemm.x.format))
     assert out[m:].isnan().all()
 
@@ -212,7 +216,7 @@ def test_operands_written_by_the_kernel_just_before(plan, m):
     gemm = Gemm.dense(
         m, n, k, torch.device("cuda", 0), SHUFFLED, activations=mode, bias_dtype=torch.bfloat16
     )
-    multiply = BACKENDS["hopper"].prepare_plan(gemm, plan)
+    multiply = BACKENDS["hopper"].prepare(Call(gemm), plan)
     sizes = [n * k // 2, 2 * n, 2 * m * k]
     width = -(-sum(sizes) // (4 * rows))
     slow_weight = mxfp4.pack(HOPPER.quantize(torch.zeros(width, depth, device="cuda")))
@@ -231,7 +235,7 @@ def test_operands_written_by_the_kernel_just_before(plan, m):
         for fill in fills:
             HOPPER.linear(slow_x, slow_weight, fill, activations="unquantized", out=buffer)
             results.append(x.new_empty(m, n))
-            multiply(x, weight, bias, results[-1])
+            multiply(operands_of(x, weight, bias), results[-1])
     graph.replay()
     for fill, result in zip(fills, results, strict=True):
         buffer.copy_(fill)
@@ -309,5 +313,7 @@ def test_runs_on_the_tensors_device():
     assert torch.cuda.current_device() == 0
 
 
-def test_the_first_use_check_finds_no_fault():
-    assert list(BACKENDS["hopper"]._find_faults(torch.device("cuda", 0))) == []
+@pytest.mark.parametrize("has_picks", [False, True], ids=["dense", "experts"])
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_the_first_use_check_finds_no_fault(mode, has_picks):
+    assert list(BACKENDS["hopper"].faults(Subject(torch.device("cuda", 0), mode, has_picks))) == []

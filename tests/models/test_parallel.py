@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import mxfp4
-from mxfp4._ops import planning
+from mxfp4._ops import planning, prepared
 from tests.support import TOLERANCES, assert_right, assert_same_bytes
 
 pytestmark = pytest.mark.skipif(
@@ -48,13 +48,13 @@ def planned_epilogues(action):
     """Those that the back end is asked for, from scratch."""
     epilogues, prepare = set(), planning.prepare
 
-    def recording(gemm, backend):
-        epilogues.add((gemm.epilogue.out_dtype, gemm.epilogue.is_partial))
-        return prepare(gemm, backend)
+    def recording(call, backend):
+        epilogues.add((call.out_dtype, call.first.epilogue.is_partial))
+        return prepare(call, backend)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(planning, "prepare", recording)
-        patch.setattr(sys.modules["mxfp4._ops.linear"], "_prepared", {})
+        patch.setattr(prepared, "calls", {})
         action()
     return list(epilogues)
 

@@ -166,7 +166,9 @@ def test_functions_and_other_objects_of_89fb403():
     assert str(objects["calibrated"]).startswith("Calibrated on 256 tokens.")
     # It was made with no arguments, when W4A4 was the default.
     assert vars(objects["config"]) == vars(mxfp4.nn.TransformersConfig(activations="mxfp4"))
-    assert not private_paths([objects[name] for name in ("packed", "report", "config")])
+    assert not private_paths(
+        [objects[name] for name in ("packed", "report", "config", "functions")]
+    )
 
 
 @each_release

@@ -6,14 +6,15 @@ import itertools
 
 import pytest
 
-from mxfp4._backends import BACKENDS, triton
+from mxfp4._backends import triton
 from mxfp4._backends.triton.chips import TYPICAL
+from tests.installing import installed
 from tests.support import Target
 
 pytest.importorskip("triton")
 pytest.importorskip("rocm")
 
-from tests.gfx950 import emulator, machine, tensors
+from tests.gfx950 import emulator, tensors
 
 TARGET, CHIP = Target("triton", "cpu"), TYPICAL["gfx950"]
 
@@ -22,7 +23,7 @@ class EmulatedTriton(triton.Triton):
     """`kind` is whether plans are staged and whether they split K, or None for any."""
 
     def __init__(self, kind):
-        super().__init__(stand_in=BACKENDS["reference"])
+        super().__init__()
         self.kind = kind
 
     def refusal(self, device):
@@ -34,12 +35,12 @@ class EmulatedTriton(triton.Triton):
     def gpu_index(self, device):
         return 0
 
-    def is_proven(self, chip):
+    def is_proven(self, device):
         return True
 
-    def plans(self, gemm):
-        plans = super().plans(gemm)
-        return [p for p in plans if self.kind in (None, (p.staged, p.splits > 1))]
+    def ranked(self, call):
+        plans = super().ranked(call)
+        return [p for p in plans if not self.kind or self.kind == (p.staged, p.splits > 1)]
 
 
 @functools.cache
@@ -75,7 +76,7 @@ def install(monkeypatch):
         return start
 
     def install(kind=None):
-        stack.enter_context(machine.installed(EmulatedTriton(kind)))
+        stack.enter_context(installed(EmulatedTriton(kind)))
         return launched
 
     monkeypatch.setattr(triton.build, "load", load)

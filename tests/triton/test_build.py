@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Layer, describe_layer
-from mxfp4._backends.triton import moe, planner
+from mxfp4._backends.triton import expert_plans, planner
 from mxfp4._backends.triton.chips import TYPICAL
 from mxfp4._core.layouts import PLAIN, SHUFFLED
 from mxfp4._tools.cli import main
@@ -84,10 +83,10 @@ def test_unquantised_activations_are_multiplied_in_bf16(architecture):
 )
 def test_experts_use_the_best_matrix_instruction(architecture, activations):
     mixture = Mixture(bias=torch.bfloat16, glu=GPT_OSS, rotation="hadamard32")
-    call = describe_layer(Layer.of(mixture.pack(), activations, "even"), *mixture.inputs(20))
+    call, _ = mixture.described(*mixture.inputs(20), activations)
     chip = TYPICAL[architecture]
     wanted = (FP8_INSTRUCTIONS if activations == "fp8" else MATRIX_INSTRUCTIONS)[architecture]
-    for kernel in moe.program(call, chip).kernels:
+    for kernel in next(expert_plans.ranked(call, chip)).program(call, chip).kernels:
         compiled = kernel.compile()
         assert compiled.metadata.shared <= chip.shared_bytes
         if kernel.name == "grouped_gemm":

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mxfp4._backends import BACKENDS
+from mxfp4._backends.first_use import Subject
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.chips import Chip
 from tests.conformance import test_accuracy as accuracy
@@ -96,6 +97,7 @@ def test_fp8_products(fp8_launched):
 
 
 @pytest.mark.slow
-def test_the_first_use_check_finds_no_fault(install):
+@pytest.mark.parametrize("mode", ["mxfp4", "fp8", "unquantized"])
+def test_the_first_use_check_finds_no_fault(install, mode):
     install()
-    assert list(BACKENDS["triton"]._find_faults(torch.device("cpu"))) == []
+    assert list(BACKENDS["triton"].faults(Subject(torch.device("cpu"), mode))) == []

@@ -10,10 +10,10 @@ import itertools
 import pytest
 import torch
 
-import mxfp4
-from mxfp4._backends import BACKENDS, first_use
+from mxfp4._backends import BACKENDS
+from mxfp4._backends.first_use import Subject
 from tests.conformance import test_moe as moe
-from tests.experts import GPT_OSS, Mixture, gelu_gate
+from tests.experts import GPT_OSS, Mixture
 from tests.support import ALL_MODES
 from tests.triton import emulated
 from tests.triton.emulated import TARGET
@@ -22,8 +22,7 @@ install = emulated.install
 
 
 @pytest.fixture
-def launched(install, monkeypatch):
-    monkeypatch.setattr(first_use, "moe_faults", lambda *arguments: iter(()))
+def launched(install):
     return install()
 
 
@@ -38,34 +37,6 @@ def test_sorted_rotated_and_quantised(launched):
     ids[:, 0], ids[:8, 1], ids[8, 1] = 2, 2, -1  # two tiles for the last expert, and none for some
     moe.check(TARGET, layer, x, ids.int(), weights, "mxfp4")
     assert launched == {"sort_picks", "rotate", "quantize", "grouped_gemm", "sum_picks"}
-
-
-def test_a_back_end_that_fails_its_check_gives_way(install, monkeypatch):
-    launched = install()
-    monkeypatch.setattr(BACKENDS["triton"], "prepare_moe_unchecked", lambda moe: lambda *_: None)
-    monkeypatch.setattr(BACKENDS["triton"], "environment", lambda device: "emulated")
-    layer = Mixture()
-    x, ids, weights = layer.inputs(3)
-    with pytest.warns(RuntimeWarning, match="its experts had a relative error of 1.0e"):
-        result = mxfp4.moe(x, layer.pack(), ids, weights)
-    assert torch.equal(result, mxfp4.moe(x, layer.pack(), ids, weights, backend="cpu"))
-    assert "grouped_gemm" not in launched
-
-
-def test_a_call_during_capture_does_not_keep_the_stand_in(launched, monkeypatch):
-    ours = []
-    monkeypatch.setattr(
-        BACKENDS["triton"], "prepare_moe_unchecked", lambda moe: lambda *_: ours.append(moe)
-    )
-    layer = Mixture()
-    x, *routing = (tensor.contiguous() for tensor in layer.inputs(3))
-    with monkeypatch.context() as patch:
-        patch.setattr(first_use, "_is_capturing", lambda device: True)
-        with pytest.warns(RuntimeWarning, match="before a graph is captured"):
-            mxfp4.moe(x, layer.pack(), *routing)
-    assert not ours
-    mxfp4.moe(x, layer.pack(), *routing)
-    assert ours
 
 
 def _conformance_cases():
@@ -92,6 +63,6 @@ def test_conformance(launched, monkeypatch, test, arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("activations", ALL_MODES)
 def test_the_first_use_check_finds_no_fault(install, activations):
-    launched, layer = install(), Mixture(1, 32, 32, glu=gelu_gate)
-    moe.check(TARGET, layer, *layer.inputs(1), activations)
+    launched = install()
+    assert not list(BACKENDS["triton"].faults(Subject(torch.device("cpu"), activations, True)))
     assert {"sort_picks", "rotate", "sum_picks"} <= launched

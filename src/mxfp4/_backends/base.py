@@ -1,28 +1,30 @@
-"""What a back end is given, and what it must provide."""
+"""What a back end must provide."""
 
-import contextlib
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Mix, Moe, unfused_pick_bytes
+from mxfp4._backends.call import Call, Run
+from mxfp4._backends.fields import Fields, unimplemented
 from mxfp4._core.errors import RejectedBuildError
 from mxfp4._core.format import Rule
 from mxfp4._core.integers import next_power_of_two
 from mxfp4._core.layouts import Layout
 from mxfp4._core.rotation import rotate
-from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._runtime.program import Kernel
 
 T = TypeVar("T")
 
 _LARGEST_BUCKET = 8192
+FEW_PICKS = 32
+# For each value of a pick. H's are for the rotated and quantised input and the float32 output, and
+# I's for the gate's inputs and what is made of its output.
+_SCRATCH_PER_HIDDEN, _SCRATCH_PER_INTERMEDIATE = 12, 20
 
 
 def batch_bucket(m: int) -> int:
@@ -31,9 +33,20 @@ def batch_bucket(m: int) -> int:
     return min(power * 3 // 4 if 32 < m <= power * 3 // 4 else power, _LARGEST_BUCKET)
 
 
-# (x, weight, bias, out). x is a Tensor or an MXFP4Tensor, as the Gemm says, and operands may
-# have any strides. out is contiguous, 16-byte aligned, and overlaps none of them.
-Multiply = Callable[[Any, MXFP4Tensor | PackedWeight, Tensor | None, Tensor], None]
+def picks_bucket(tokens: int, top_k: int) -> tuple[int, int]:
+    """The (tokens, top_k) of a call on experts that every back end plans as it does this one.
+
+    Calls whose pick counts round up to the same power of two share a plan. With few picks, their
+    top_k must do so too.
+    """
+    picks = next_power_of_two(tokens * top_k)
+    top_k = next_power_of_two(top_k) if picks <= FEW_PICKS else 1
+    return picks // top_k, top_k
+
+
+def unfused_pick_bytes(hidden: int, intermediate: int) -> int:
+    """The most scratch memory that a pick takes, even where every step keeps its result."""
+    return hidden * _SCRATCH_PER_HIDDEN + intermediate * _SCRATCH_PER_INTERMEDIATE
 
 
 @dataclass(frozen=True)
@@ -42,73 +55,73 @@ class OnlyPlan:
 
 
 def first_accepted(plans: Iterable[Any], build: Callable[[Any], T]) -> T | None:
-    """Builds plans until one's code is not rejected."""
+    """Builds plans until one's code is not rejected. None if there is no plan."""
+    rejection = None
     for plan in plans:
-        with contextlib.suppress(RejectedBuildError):
+        try:
             return build(plan)
+        except RejectedBuildError as error:
+            rejection = error
+    if rejection:
+        raise rejection
     return None
 
 
 class Backend(ABC):
     name: str
-    # What `pack` makes for this back end. It must take plain weights too, and refuse a layout
-    # that it does not know.
+    # What `pack` makes for this back end. It must take plain weights too.
     layout: Layout
     # How far the back end has been verified, for `mxfp4 info`.
     status: str
-    # Whether it has `prepare_moe`.
-    runs_experts = False
+    # See fields.py.
+    implements: Mapping[str, Fields]
 
     @abstractmethod
     def refusal(self, device: torch.device) -> str | None:
         """Why this back end is not for `device`, or None if it is."""
 
-    @abstractmethod
-    def prepare(self, gemm: Gemm) -> Multiply:
-        """Plans and builds a product with no empty dimension. Raises BuildError if it cannot."""
+    def plans(self, call: Call) -> Iterator[Any]:
+        """The ways to run a call that is not empty, the default first. There may be none."""
+        if not unimplemented(call, self.implements):
+            yield from self.ranked(call)
 
-    @abstractmethod
-    def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
-        """Quantises a non-empty tensor. Raises BuildError if it cannot."""
-
-    def prepare_moe(self, moe: Moe) -> Mix:
-        """Plans and builds a call with one pick or more, rotations included. As `prepare`."""
-        raise NotImplementedError
-
-    def moe_kernels(self, moe: Moe) -> tuple[Kernel, ...]:
-        """What `prepare_moe` would build.
-
-        They may follow the next power of two of the picks' number. Up to `FEW_PICKS`, they may
-        follow that of top_k too. They never follow the ids' type.
-        """
-        return ()
-
-    def pick_scratch_bytes(self, moe: Moe) -> int:
-        """The most that each pick adds to a whole layer's scratch memory."""
-        return unfused_pick_bytes(hidden=moe.first.k, intermediate=moe.first.n // 2)
-
-    def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
-        """`quantize` of the rotated x. A back end whose quantiser can rotate overrides this."""
-        return self.quantize(rotate(x), rule)
-
-    def plans(self, gemm: Gemm) -> Iterable[Any]:
-        """The ways to run a product, with the one that `prepare` takes first.
+    def ranked(self, call: Call) -> Iterable[Any]:
+        """`plans`, for a call whose fields are all implemented.
 
         Each is a frozen dataclass of numbers, whose fields tuning files record.
         """
         return (OnlyPlan(),)
 
-    def warn_unusable(self, fallback: "Backend", error: Exception, stacklevel: int) -> None:
-        """`stacklevel` counts from the caller, as it would for `warnings.warn`."""
-        warnings.warn(
-            f"mxfp4's {self.name!r} back end cannot be used, so the slower "
-            f"{fallback.name!r} is: {error}",
-            RuntimeWarning,
-            stacklevel=stacklevel + 1,
-        )
+    @abstractmethod
+    def prepare(self, call: Call, plan: Any) -> Run:
+        """Builds and loads one of `plans`. Raises BuildError if it cannot."""
+
+    @abstractmethod
+    def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
+        """Of a non-empty tensor, or None if it is too large. Raises BuildError if it cannot."""
+
+    def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
+        """`quantize` of the rotated x. A back end whose quantiser can rotate overrides this."""
+        return self.quantize(rotate(x), rule)
+
+    def kernels(self, call: Call, plan: Any) -> tuple[Kernel, ...]:
+        """What `prepare` would build, for building many at once."""
+        return ()
+
+    def first_use_kernels(self, call: Call) -> tuple[Kernel, ...]:
+        """What the first `prepare` of such a call would build besides."""
+        return ()
+
+    def pick_scratch_bytes(self, call: Call) -> int:
+        """The most that each pick adds to the scratch memory of a call with two products."""
+        return unfused_pick_bytes(hidden=call.first.k, intermediate=call.first.n // 2)
 
     def planning_bucket(self, m: int) -> int:
-        """Batches that round up to the same size share a plan, and so its kernels."""
+        """Dense batches that round up to the same size share a plan, and so its kernels."""
+        return batch_bucket(m)
+
+    def tuning_bucket(self, m: int) -> int:
+        """A dense plan that was tuned for one M serves every other in its bucket."""
         return batch_bucket(m)
 
     def batch_sizes(self, most: int) -> list[int]:
@@ -118,23 +131,3 @@ class Backend(ABC):
             bucket = self.planning_bucket(sizes[-1] + 1)
             sizes.append(bucket if sizes[-1] < bucket < most else most)  # the last has no end
         return sizes[1:]
-
-    def tuning_bucket(self, m: int) -> int:
-        """A plan that was tuned for one M serves every other in its bucket."""
-        return batch_bucket(m)
-
-    def prepare_plan(self, gemm: Gemm, plan: Any) -> Multiply:
-        """`prepare`, with one of `plans`."""
-        return self.prepare(gemm)
-
-    def rotates(self, gemm: Gemm) -> bool:
-        """Whether this back end's kernels rotate x for `gemm`. If not, x arrives rotated."""
-        return False
-
-    def kernels(self, gemm: Gemm, plan: Any) -> tuple[Kernel, ...]:
-        """What `prepare_plan` would build, for building many at once."""
-        return ()
-
-    def first_use_kernels(self, device: torch.device) -> tuple[Kernel, ...]:
-        """What the first `prepare` on a device would build besides."""
-        return ()

@@ -1,9 +1,9 @@
-"""The description of a product, which is all that a back end is told when it plans one."""
+"""The description of one product. call.py puts one or two together as a call."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import cast
+from typing import Literal, cast
 
 import torch
 
@@ -25,16 +25,13 @@ PARTIAL_SUM = cast(torch.dtype, _PartialSum)
 
 @dataclass(frozen=True)
 class Operand:
-    """How one side of a product lies in memory, and what it becomes on its way in."""
+    """How one side of a product lies in memory, and what it is multiplied as."""
 
     dtype: torch.dtype  # in memory
     format: Activations  # the elements and scales that are multiplied
     rule: Rule | None = None  # for choosing scales, if floats become MXFP4
     layout: Layout = PLAIN
-    # To apply before quantising, as rotation.py says. A back end sees one only if it `rotates`.
-    rotation: Rotation | None = None
-    # Whether every call's tensor is sure to be, so that no call need ask.
-    is_contiguous: bool = False
+    is_strided: bool = False  # whether the tensor may be other than contiguous
 
     @property
     def is_float(self) -> bool:
@@ -42,13 +39,14 @@ class Operand:
 
     @property
     def is_shuffled(self) -> bool:
-        """For kernels that read the shuffled layout and the plain one, and no other."""
-        if self.layout is not PLAIN and self.layout is not SHUFFLED:
-            raise ValueError(
-                f"this back end cannot read the {self.layout.name!r} layout; "
-                "repack the weight with mxfp4.pack"
-            )
         return self.layout is SHUFFLED
+
+
+@dataclass(frozen=True)
+class Prologue:
+    """What happens to x before it is quantised."""
+
+    rotation: Rotation | None = None
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Epilogue:
     bias_dtype: torch.dtype | None = None
     # Whether float32 output is a partial sum on its way to 16 bits, and need be no more accurate.
     is_partial: bool = False
-    # A gate, which makes one output of each two neighbouring sums. Only a `Moe` has one.
+    # A gate, which makes one output of each two neighbouring sums.
     glu: SwiGLU | None = None
     # Whether the bias holds all the gates' values and then the ups', though their sums alternate.
     bias_is_halves: bool = False
@@ -67,7 +65,7 @@ class Epilogue:
 
 @dataclass(frozen=True)
 class Gemm:
-    """epilogue(x @ weight.T), for M tokens in all, each against one of `groups` [N, K] weights."""
+    """epilogue(prologue(x) @ weight.T), for M rows, each against one of `groups` [N, K] weights."""
 
     m: int
     n: int
@@ -76,7 +74,10 @@ class Gemm:
     x: Operand
     weight: Operand
     epilogue: Epilogue
+    prologue: Prologue = Prologue()
     groups: int = 1
+    # Backwards, x is the gradient [M, N] of the output, and the weight is not transposed.
+    direction: Literal["forward", "backward"] = "forward"
 
     @classmethod
     def dense(
@@ -93,19 +94,19 @@ class Gemm:
         rotation: Rotation | None = None,
         bias_dtype: torch.dtype | None = None,
         out_dtype: torch.dtype | None = None,
+        is_strided: bool = False,
     ) -> Gemm:
-        """A call of `mxfp4.linear`, with its defaults."""
-        if x_dtype == FP4:
-            x, usual_out_dtype = Operand(FP4, "mxfp4"), torch.bfloat16
+        """That of `mxfp4.linear`, with its defaults."""
+        if x_dtype == FP4:  # which is rotated already
+            x, rotation = Operand(FP4, "mxfp4", is_strided=is_strided), None
         else:
             x_rule = rule if activations == "mxfp4" else None
-            x, usual_out_dtype = Operand(x_dtype, activations, x_rule, rotation=rotation), x_dtype
+            x = Operand(x_dtype, activations, x_rule, is_strided=is_strided)
         if out_dtype is PARTIAL_SUM:
             epilogue = Epilogue(torch.float32, bias_dtype, is_partial=True)
         else:
-            epilogue = Epilogue(out_dtype or usual_out_dtype, bias_dtype)
-        return cls(m, n, k, device, x, Operand(FP4, "mxfp4", layout=layout), epilogue)
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in (self.m, self.n, self.k)
+            epilogue = Epilogue(
+                out_dtype or (x_dtype if x.is_float else torch.bfloat16), bias_dtype
+            )
+        weight = Operand(FP4, "mxfp4", layout=layout)
+        return cls(m, n, k, device, x, weight, epilogue, Prologue(rotation))

@@ -1,24 +1,31 @@
 """The specification, in plain torch, on any device."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Backend, Multiply
+from mxfp4._backends.base import Backend
+from mxfp4._backends.call import TOKEN_OPERANDS, WEIGHT_OPERANDS, Call, Run
+from mxfp4._backends.fields import DENSE, EXPERTS, ROTATION, Fields
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Mix, Moe
-from mxfp4._core.experts import Stack, alternate
+from mxfp4._core.experts import alternate
 from mxfp4._core.format import BLOCK, Rule, decode, encode, round_to_fp8
 from mxfp4._core.layouts import PLAIN
 from mxfp4._core.rotation import rotate
-from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.tensor import MXFP4Tensor
 
 # Work is done on about this many elements at a time, to bound the temporaries.
 _CPU_SLAB_ELEMENTS = 1 << 21
 _GPU_SLAB_ELEMENTS = 1 << 25
+
+
+class _Weight(NamedTuple):
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor | None
 
 
 def _slabs(rows: int, width: int, device: torch.device) -> list[slice]:
@@ -32,90 +39,89 @@ def _widest(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
-def _multiply(
-    gemm: Gemm,
-    x: Tensor | MXFP4Tensor,
-    weight: MXFP4Tensor | PackedWeight,
-    bias: Tensor | None,
-    out: Tensor,
-) -> None:
-    m, n, k, device = gemm.m, gemm.n, gemm.k, gemm.device
-    wide = _widest(device)
-    codes, scales = gemm.weight.layout.unpack(weight._codes, weight._scales, n, k)
-    if isinstance(x, MXFP4Tensor):
-        x = MXFP4Tensor(x.codes.reshape(m, -1), x.scales.reshape(m, -1))
-    else:
-        x = x.reshape(m, k)
-    rule = gemm.x.rule
-
-    for tokens in _slabs(m, k, device):
-        if isinstance(x, MXFP4Tensor):
-            values = decode(x.codes[tokens], x.scales[tokens])
+def _multiply(gemm: Gemm, x: Tensor, x_scales: Tensor | None, weight: _Weight, out: Tensor) -> None:
+    """x and out are matrices."""
+    n, k, device, wide, rule = gemm.n, gemm.k, x.device, _widest(x.device), gemm.x.rule
+    codes, scales = gemm.weight.layout.unpack(weight.codes, weight.scales, n, k)
+    for tokens in _slabs(len(x), k, device):
+        values = rotate(x[tokens]) if gemm.prologue.rotation else x[tokens]
+        if x_scales is not None:
+            values = decode(values, x_scales[tokens])
         elif rule:
-            values = decode(*encode(x[tokens], rule))
-        else:
-            values = round_to_fp8(x[tokens]) if gemm.x.format == "fp8" else x[tokens]
+            values = decode(*encode(values, rule))
+        elif gemm.x.format == "fp8":
+            values = round_to_fp8(values)
         values = values.to(wide)
         for features in _slabs(n, max(k, len(values)), device):
             product = values @ decode(codes[features], scales[features]).to(wide).T
-            if bias is not None:
-                product += bias[features]
-            out.view(m, n)[tokens, features] = product
+            if weight.bias is not None:
+                product += weight.bias.flatten()[features]
+            out[tokens, features] = product
 
 
-def _expert_product(gemm: Gemm, x: Tensor, stack: Stack, expert: int) -> Tensor:
+def _expert_product(gemm: Gemm, x: Tensor, stack: _Weight, expert: int) -> Tensor:
     """x [rows, K] through one expert, with any gate, and not yet rounded."""
     out = x.new_empty((len(x), gemm.n), dtype=_widest(x.device))
     if (bias := stack.bias) is not None:
         bias = (alternate(bias) if gemm.epilogue.bias_is_halves else bias)[expert]
-    weight = stack.packed()._rows(expert * gemm.n, gemm.n)
-    _multiply(replace(gemm, m=len(x)), rotate(x) if gemm.x.rotation else x, weight, bias, out)
+    rows = slice(expert * gemm.n, (expert + 1) * gemm.n)
+    _multiply(gemm, x, None, _Weight(stack.codes[rows], stack.scales[rows], bias), out)
     return glu(out[:, 0::2], out[:, 1::2]) if (glu := gemm.epilogue.glu) else out
 
 
 def _mix(
-    moe: Moe,
-    x: Tensor,
-    stacks: Sequence[Stack],
-    ids: Tensor,
-    weights: Tensor | None,
-    out: Tensor,
+    call: Call, x: Tensor, ids: Tensor, weights: Tensor | None, stacks: list[_Weight], out: Tensor
 ) -> None:
     # Twice N, since the gate has temporaries of its own.
-    for slab in _slabs(len(x), 2 * max(moe.first.n, moe.first.k), x.device):
+    for slab in _slabs(len(x), 2 * max(call.first.n, call.first.k), x.device):
         totals = torch.zeros_like(x[slab], dtype=_widest(x.device))
-        for expert in range(moe.first.groups):
+        for expert in range(call.first.groups):
             picked = ids[slab] == expert
             # A GPU would have to synchronise to find the tokens, so there all are multiplied.
             tokens = picked.any(1).nonzero().squeeze(1) if x.is_cpu else slice(None)
             if not len(picked := picked[tokens]):
                 continue
-            y = _expert_product(moe.first, x[slab][tokens], stacks[0], expert)
-            if moe.second is None or weights is None:
+            y = _expert_product(call.first, x[slab][tokens], stacks[0], expert)
+            if call.second is None or weights is None:
                 picks = out.view(*ids.shape, -1)[slab]
                 picks[tokens] = y[:, None].to(out.dtype).where(picked[..., None], picks[tokens])
                 continue
-            y = _expert_product(moe.second, y.to(x.dtype), stacks[1], expert)
+            y = _expert_product(call.second, y.to(x.dtype), stacks[1], expert)
             shares = weights[slab][tokens].to(y.dtype).where(picked, 0).sum(1, keepdim=True)
             totals[tokens] += (shares * y).where(picked.any(1, keepdim=True), 0)
-        if moe.second:
+        if call.second:
             out[slab] = totals
+
+
+def run(call: Call, operands: Sequence[Tensor], out: Tensor) -> None:
+    """A `Run`, on the tensors' own device. `out` may be of any float type."""
+    named = dict(zip(call.operands, operands, strict=True))
+    rows = {name: named[name].reshape(call.tokens, -1) for name in TOKEN_OPERANDS if name in named}
+    weights = [
+        _Weight(named[codes], named[scales], named.get(bias))
+        for codes, scales, bias in WEIGHT_OPERANDS[: len(call.products)]
+    ]
+    out = out.view(call.out_shape)
+    if call.has_picks:
+        _mix(call, rows["x"], rows["ids"], rows.get("routing_weights"), weights, out)
+    else:
+        _multiply(call.first, rows["x"], rows.get("x_scales"), weights[0], out)
 
 
 class Reference(Backend):
     name = "reference"
     layout = PLAIN
     status = "the specification, in plain torch; slow"
-    runs_experts = True
+    implements: Mapping[str, Fields] = {
+        part: {**fields, **ROTATION, "weight.layout": None}
+        for part, fields in {"dense": DENSE, **EXPERTS}.items()
+    }
 
     def refusal(self, device: torch.device) -> None:
         return None
 
-    def prepare(self, gemm: Gemm) -> Multiply:
-        return partial(_multiply, gemm)
-
-    def prepare_moe(self, moe: Moe) -> Mix:
-        return partial(_mix, moe)
+    def prepare(self, call: Call, plan: object) -> Run:
+        return partial(run, call)
 
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
         *leading, k = x.shape

@@ -108,6 +108,12 @@ class Stack(NamedTuple):
     layout: str
     rotation: Rotation | None
 
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return (
+            (self.codes, self.scales) if self.bias is None else (self.codes, self.scales, self.bias)
+        )
+
     def packed(self) -> PackedWeight:
         count, n, k = self.shape
         layout = LAYOUTS[self.layout]
@@ -119,23 +125,23 @@ def stack_of(weight: PackedWeight, bias: Tensor | None, count: int) -> Stack:
     return Stack(weight._codes, weight._scales, bias, shape, weight._layout.name, weight._rotation)
 
 
+class ExpertWeights(NamedTuple):
+    """What a layer of experts holds."""
+
+    gate_up: Stack
+    down: Stack
+    interleaved: bool  # of gate_up's bias. Its rows always are.
+    glu: Glu
+
+
 class PackedExperts:
     """A layer's experts in their device's fastest layout. `mxfp4.pack_experts` makes one."""
 
     __module__ = "mxfp4"
-    __slots__ = ("_down", "_gate_up", "_glu", "_interleaved")
+    __slots__ = ("_held",)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make PackedExperts with mxfp4.pack_experts(gate_up, down)")
-
-    @classmethod
-    def _wrap(cls, gate_up: Stack, down: Stack, interleaved: bool, glu: Glu) -> PackedExperts:
-        self = cls.__new__(cls)
-        self._hold(gate_up, down, interleaved, glu)
-        return self
-
-    def _hold(self, gate_up: Stack, down: Stack, interleaved: bool, glu: Glu) -> None:
-        self._gate_up, self._down, self._interleaved, self._glu = gate_up, down, interleaved, glu
 
     def _pack(
         self,
@@ -148,23 +154,24 @@ class PackedExperts:
     ) -> None:
         count = gate_up.shape[0]
         first = stack_of(pack_stack(gate_up, alternates=not interleaved), gate_up_bias, count)
-        self._hold(first, stack_of(pack_stack(down), down_bias, count), interleaved, glu)
+        second = stack_of(pack_stack(down), down_bias, count)
+        self._held = ExpertWeights(first, second, interleaved, glu)
 
     @property
     def device(self) -> torch.device:
-        return self._gate_up.codes.device
+        return self._held.gate_up.codes.device
 
     @property
     def nbytes(self) -> int:
         """The size of the codes, scales and biases, with any padding."""
-        tensors = (t for s in (self._gate_up, self._down) for t in (s.codes, s.scales, s.bias))
-        return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+        tensors = (t for s in (self._held.gate_up, self._held.down) for t in s.tensors)
+        return sum(tensor.nbytes for tensor in tensors)
 
     def unpack(self) -> tuple[MXFP4Tensor, MXFP4Tensor]:
         """Copies of `gate_up` and `down` as `pack_experts` was given them."""
-        count, separates = self._gate_up.shape[0], not self._interleaved
-        gate_up = unpack_stack(self._gate_up.packed(), count, separates=separates)
-        return gate_up, unpack_stack(self._down.packed(), count)
+        count, separates = self._held.gate_up.shape[0], not self._held.interleaved
+        gate_up = unpack_stack(self._held.gate_up.packed(), count, separates=separates)
+        return gate_up, unpack_stack(self._held.down.packed(), count)
 
     def to(self, device: torch.device | str | int) -> PackedExperts:
         """The same experts on `device`, packed for it."""
@@ -174,12 +181,14 @@ class PackedExperts:
             bias = None if stack.bias is None else stack.bias.to(device)
             return stack_of(weight, bias, stack.shape[0])
 
-        return self._wrap(moved(self._gate_up), moved(self._down), self._interleaved, self._glu)
+        result, held = self.__new__(type(self)), self._held
+        result._held = held._replace(gate_up=moved(held.gate_up), down=moved(held.down))
+        return result
 
     def __repr__(self) -> str:
-        count, hidden, intermediate = self._down.shape
+        count, hidden, intermediate = self._held.down.shape
         sizes = f"num_experts={count}, hidden_size={hidden}, intermediate_size={intermediate}"
-        return f"PackedExperts({sizes}, glu={self._glu!r}, device='{self.device}')"
+        return f"PackedExperts({sizes}, glu={self._held.glu!r}, device='{self.device}')"
 
     # The state is in the plain layout, so that the packed order of rows is free to change.
     def __getstate__(self) -> dict[str, Any]:
@@ -188,10 +197,10 @@ class PackedExperts:
             "version": _STATE_VERSION,
             "gate_up": gate_up,
             "down": down,
-            "gate_up_bias": self._gate_up.bias,
-            "down_bias": self._down.bias,
-            "interleaved": self._interleaved,
-            "glu": self._glu,
+            "gate_up_bias": self._held.gate_up.bias,
+            "down_bias": self._held.down.bias,
+            "interleaved": self._held.interleaved,
+            "glu": self._held.glu,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:

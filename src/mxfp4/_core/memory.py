@@ -1,7 +1,11 @@
 """What kernels need of a tensor's memory."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
+
+from mxfp4._core.torch_internals import has_storage, is_functorch_wrapped, is_jit_tracing
 
 # What kernels need of an address, for their widest loads and stores.
 ALIGNMENT = 16
@@ -22,9 +26,9 @@ def extent(tensor: Tensor) -> int:
 
 def check_memory(name: str, tensor: Tensor) -> None:
     """Offloaders free a tensor's storage and leave its shape. Even torch crashes on reading one."""
-    if torch.compiler.is_dynamo_compiling() or is_wrapper(tensor) or torch._C._is_tracing():
+    if torch.compiler.is_dynamo_compiling() or is_wrapper(tensor) or is_jit_tracing():
         return
-    if not torch._C._has_storage(tensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if not has_storage(tensor) or is_functorch_wrapped(tensor):
         return
     needed, held = extent(tensor), tensor.untyped_storage().nbytes()
     if needed and held < (needed := needed + int(tensor.storage_offset()) * tensor.itemsize):
@@ -46,7 +50,7 @@ def own_copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def can_write_directly(out: Tensor, operands: tuple[Tensor, ...]) -> bool:
+def can_write_directly(out: Tensor, operands: Iterable[Tensor]) -> bool:
     start = out.data_ptr()
     if start % ALIGNMENT or not out.is_contiguous():
         return False
@@ -57,7 +61,3 @@ def can_write_directly(out: Tensor, operands: tuple[Tensor, ...]) -> bool:
         if first < end and (start < first + tensor.nbytes or not tensor.is_contiguous()):
             return False
     return True
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()

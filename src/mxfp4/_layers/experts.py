@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._core.experts import Glu, Stack, pack_stack, stack_of, unpack_stack
+from mxfp4._core.experts import ExpertWeights, Glu, Stack, pack_stack, stack_of, unpack_stack
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._layers import float_experts, state
 from mxfp4._layers.holder import WeightHolder, zero_weight
 from mxfp4._layers.linear import autocast, check_options
-from mxfp4._ops import moe_checks
-from mxfp4._ops.moe import DEFAULT_GLU, Layer, mix
+from mxfp4._ops import checks
+from mxfp4._ops.moe import DEFAULT_GLU, mix
 from mxfp4._ops.quantize import quantize
 
 
@@ -105,7 +105,7 @@ class Experts(torch.nn.Module):
     ) -> None:
         super().__init__()
         check_options(activations, rule, rotation)
-        moe_checks.check_sizes(num_experts, hidden_size, intermediate_size)
+        checks.check_expert_sizes(num_experts, hidden_size, intermediate_size)
 
         def zeros(n: int, k: int, is_gated: bool) -> Projection:
             biases = torch.zeros((num_experts, n), dtype=dtype, device=device) if bias else None
@@ -118,7 +118,7 @@ class Experts(torch.nn.Module):
     def _hold(
         self, gate_up: Projection, down: Projection, glu: Glu, activations: Activations, rule: Rule
     ) -> None:
-        moe_checks.check_glu(glu)
+        checks.check_glu(glu)
         self.gate_up, self.down = gate_up, down
         self.num_experts, self.hidden_size, self.intermediate_size = down.stack().shape
         self.glu, self.activations, self.rule = glu, activations, rule
@@ -161,7 +161,7 @@ class Experts(torch.nn.Module):
         rule: Rule,
     ) -> Experts:
         """A layer with these weights, and with the biases of `experts`."""
-        moe_checks.check_weights(gate_up, down)
+        checks.check_expert_weights(gate_up, down)
         first, second = (
             None if bias is None else bias.to(down.device)
             for bias in float_experts.float_biases(experts)
@@ -180,13 +180,13 @@ class Experts(torch.nn.Module):
             error_msgs.append(f"{prefix.rstrip('.') or 'the layer'}: {problem}")
         super()._load_from_state_dict(state_dict, prefix, *others)
 
-    def _layer(self) -> Layer:
-        stacks = self.gate_up.stack(), self.down.stack()
-        return Layer(*stacks, False, self.glu, self.activations, self.rule)
+    def _held(self) -> ExpertWeights:
+        return ExpertWeights(self.gate_up.stack(), self.down.stack(), False, self.glu)
 
     # The names are transformers', whose models may pass these as keywords.
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return mix(self._layer(), autocast(hidden_states), top_k_index, top_k_weights)
+        x = autocast(hidden_states)
+        return mix(x, self._held(), top_k_index, top_k_weights, self.activations, self.rule)
 
     def extra_repr(self) -> str:
         return f"glu={self.glu!r}, activations={self.activations!r}, rule={self.rule!r}"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxfp4._core.experts import Glu, SwiGLU, alternate, separate
-from mxfp4._ops import checks, moe_checks
+from mxfp4._ops import checks
 
 GATE_UP, DOWN = "gate_up_proj", "down_proj"
 TENSORS = (GATE_UP, DOWN, f"{GATE_UP}_bias", f"{DOWN}_bias")
@@ -48,7 +48,7 @@ def float_weights(module: torch.nn.Module) -> tuple[Tensor, Tensor]:
     if other := next((name for name, _ in held if name not in TENSORS), None):
         raise ValueError(f"{kind} also holds {other}, which would be lost")
     gate_up, down = _oriented(module, GATE_UP), _oriented(module, DOWN)
-    moe_checks.check_shapes(tuple(gate_up.shape), tuple(down.shape))
+    checks.check_expert_shapes(tuple(gate_up.shape), tuple(down.shape))
     return gate_up, down
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 from torch.compiler import is_dynamo_compiling
 
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, Activations, Rule
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
+from mxfp4._core.torch_internals import is_any_autocast_enabled
 from mxfp4._layers import state
 from mxfp4._layers.holder import WeightHolder, zero_weight
 from mxfp4._ops import checks, dispatched
@@ -175,7 +175,7 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
         return self.bias, None
 
     def _multiply(self, x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> Tensor:
-        if _is_any_autocast_enabled():
+        if is_any_autocast_enabled():
             x = autocast(x)
         if (scale := self._buffers["pre_quant_scale"]) is not None:
             x = _scaled(x, scale)

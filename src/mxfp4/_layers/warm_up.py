@@ -1,14 +1,13 @@
-"""`mxfp4.warm_up`, which finds the products that a model or some weights will be asked for."""
+"""`mxfp4.warm_up`, which finds the calls that a model or some weights will be asked for."""
 
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends.moe import Layer
-from mxfp4._core.experts import PackedExperts
+from mxfp4._backends.call import Call
+from mxfp4._core.experts import ExpertWeights, PackedExperts
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._layers.experts import Experts
@@ -16,18 +15,10 @@ from mxfp4._layers.linear import Linear
 from mxfp4._ops import checks
 from mxfp4._ops.linear import linear
 from mxfp4._ops.moe import mix
-from mxfp4._ops.warm_up import moe_calls, prepare_up_to
+from mxfp4._ops.warm_up import largest_calls, prepare_up_to
 
 Weight = MXFP4Tensor | PackedWeight
 Member = torch.nn.Module | Weight | PackedExperts
-
-
-class _Call(NamedTuple):
-    weight: Weight
-    bias: Tensor | None
-    activations: Activations
-    rule: Rule
-    out_dtype: torch.dtype | None
 
 
 def _members(model: object) -> Iterator[Linear | Experts | Weight | PackedExperts]:
@@ -67,8 +58,8 @@ def warm_up(
         out_dtype: as in `linear`, for bare weights.
         bias_dtype: the type of the bias, if the calls on bare weights will have one.
     """
-    if isinstance(max_tokens, bool) or not isinstance(max_tokens, int) or max_tokens < 1:
-        raise ValueError(f"max_tokens must be a positive integer, not {max_tokens!r}")
+    if type(max_tokens) is not int or not 1 <= max_tokens <= checks.LARGEST_DIMENSION:
+        raise ValueError(f"max_tokens must be an integer from 1 to 2^29, not {max_tokens!r}")
     checks.check_float_dtype("dtype", dtype)
     if bias_dtype is not None:
         checks.check_float_dtype("bias_dtype", bias_dtype)
@@ -77,35 +68,36 @@ def warm_up(
         checks.check_activations(activations)
     checks.check_rule(rule)
 
-    calls, mixtures = {}, {}
+    # For each call, a small one like it: torch's own kernels load only when they first run.
+    calls: dict[Call, Callable[[], object]] = {}
+
+    def add_experts(experts: ExpertWeights, mode: Activations, rule: Rule) -> None:
+        x = experts.down.codes.new_zeros((1, experts.down.shape[1]), dtype=dtype)
+        for call in largest_calls(experts, x.device, max_tokens, dtype, mode, rule):
+            calls[call] = partial(mix, x, experts, x[:, :1].long(), x[:, :1], mode, rule)
+
+    def add_dense(
+        weight: Weight, bias: Tensor | None, out: torch.dtype | None, mode: Activations, rule: Rule
+    ) -> None:
+        x = torch.zeros((1, weight.shape[-1]), dtype=dtype, device=weight.device)
+        call = checks.check_linear(x, weight, bias, mode, rule, out).with_tokens(max_tokens)
+        calls[call] = partial(linear, x, weight, bias, activations=mode, rule=rule, out_dtype=out)
+
     for member in _members(model):
-        if isinstance(member, Experts | PackedExperts):
-            if isinstance(member, Experts):
-                layer = member._layer()
-            else:
-                layer = Layer.of(member, activations or "unquantized", rule)
-            if not layer.down.codes.is_meta:
-                mixtures[tuple(moe_calls(layer, dtype, max_tokens))] = layer
-            continue
-        if isinstance(member, Linear):
-            bias, layer_out_dtype = member._epilogue(dtype)
-            call = _Call(member.weight, bias, member.activations, member.rule, layer_out_dtype)
+        if isinstance(member, Experts):
+            add_experts(member._held(), member.activations, member.rule)
+        elif isinstance(member, PackedExperts):
+            add_experts(member._held, activations or "unquantized", rule)
+        elif isinstance(member, Linear):
+            add_dense(member.weight, *member._epilogue(dtype), member.activations, member.rule)
         else:
-            zeros = torch.zeros(member.shape[:1], dtype=bias_dtype, device=member.device)
-            bias = zeros if bias_dtype else None
-            call = _Call(member, bias, activations or "mxfp4", rule, out_dtype)
-        k, device = call.weight.shape[-1], call.weight.device
-        token = torch.zeros((1, k), dtype=dtype, device=device)
-        if device.type != "meta":
-            calls[checks.check_linear(token.expand(max_tokens, k), *call)] = token, call
-    if not calls and not mixtures:
+            bias = torch.zeros(member.shape[:1], dtype=bias_dtype, device=member.device)
+            add_dense(member, bias if bias_dtype else None, out_dtype, activations or "mxfp4", rule)
+    calls = {call: small for call, small in calls.items() if call.device.type != "meta"}
+    if not calls:
         raise ValueError("warm_up found no MXFP4 weight on a device; quantise and load the model")
 
-    prepare_up_to(calls, itertools.chain(*mixtures))
-    # A back end may call on torch's own kernels too, which load when they first run.
+    prepare_up_to(calls)
     with torch.no_grad():
-        for token, (weight, bias, activations, rule, out_dtype) in calls.values():
-            linear(token, weight, bias, activations=activations, rule=rule, out_dtype=out_dtype)
-        for layer in mixtures.values():
-            token = layer.down.codes.new_zeros((1, layer.down.shape[1]), dtype=dtype)
-            mix(layer, token, token[:, :1].long(), token[:, :1])
+        for small in calls.values():
+            small()

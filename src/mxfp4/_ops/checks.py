@@ -5,7 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from mxfp4._backends import candidates
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import FP4, PARTIAL_SUM, Gemm
+from mxfp4._core.experts import ExpertWeights, PackedExperts, Stack
 from mxfp4._core.format import ACTIVATIONS, BLOCK, FLOAT_DTYPES, RULE_CARRIES, Activations, Rule
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 
@@ -93,7 +96,7 @@ def check_linear(
     activations: Activations,
     rule: Rule,
     out_dtype: torch.dtype | None,
-) -> Gemm:
+) -> Call:
     check_weight(weight)
     check_held_tensors("the weight", weight)
     check_activations(activations)
@@ -121,7 +124,7 @@ def check_linear(
     if out_dtype is not None and out_dtype is not PARTIAL_SUM:
         check_float_dtype("out_dtype", out_dtype)
 
-    return Gemm.dense(
+    gemm = Gemm.dense(
         math.prod(x.shape[:-1]),
         n,
         k,
@@ -133,7 +136,9 @@ def check_linear(
         rotation=weight.rotation,
         bias_dtype=None if bias is None else bias.dtype,
         out_dtype=out_dtype,
+        is_strided=not (x._codes if isinstance(x, MXFP4Tensor) else x).is_contiguous(),
     )
+    return Call(gemm)
 
 
 def check_held_tensors(name: str, operand: MXFP4Tensor | PackedWeight) -> None:
@@ -160,12 +165,15 @@ def check_float_dtype(name: str, dtype: object) -> None:
         )
 
 
-def check_out(out: Tensor, shape: tuple[int, ...], gemm: Gemm) -> None:
-    check_floats("out", out)
-    check_out_matches(out, shape, gemm.epilogue.out_dtype, gemm.device)
+def check_out_and_backend(out: Tensor | None, backend: str | None, device: torch.device) -> None:
+    """What can be checked before the result is known."""
+    if out is not None:
+        check_floats("out", out)
+    if not torch.compiler.is_dynamo_compiling():
+        candidates(backend, device)
 
 
-def check_out_matches(
+def check_out(
     out: Tensor,
     shape: tuple[int, ...],
     dtype: torch.dtype,
@@ -183,3 +191,124 @@ def check_out_matches(
         stride == 0 and size > 1 for size, stride in zip(shape, out.stride(), strict=True)
     ):
         raise ValueError(f"out has strides {out.stride()}, so its elements overlap; clone it")
+
+
+def check_glu(glu: object) -> None:
+    if glu is None:
+        raise ValueError("experts with no gate are not supported, so glu cannot be None")
+    if isinstance(glu, type) or not callable(glu):
+        raise TypeError(
+            f"glu must be an mxfp4.SwiGLU(...) or a function of (gate, up), not {glu!r}"
+        )
+
+
+def check_expert_sizes(count: int, hidden: int, intermediate: int) -> None:
+    if min(count, hidden, intermediate) < 1 or hidden % BLOCK or intermediate % BLOCK:
+        raise ValueError(
+            f"cannot make {count} experts with H = {hidden} and I = {intermediate}: all three "
+            f"must be positive, and H and I multiples of {BLOCK}"
+        )
+    if count * max(hidden, 2 * intermediate) > LARGEST_DIMENSION:
+        raise ValueError(f"{count} such experts have more than 2^29 rows in all; split them")
+
+
+def check_expert_shapes(gate_up: tuple[int, ...], down: tuple[int, ...]) -> None:
+    if len(gate_up) != 3 or len(down) != 3:
+        raise ValueError(
+            f"gate_up must be [E, 2I, H] and down [E, H, I], not {gate_up} and {down}; "
+            "stack the experts first"
+        )
+    count, hidden, intermediate = down
+    if gate_up == (count, intermediate, hidden):
+        raise ValueError(
+            f"gate_up has shape {gate_up}, with only as many rows as down has columns; "
+            "experts with no gate are not supported"
+        )
+    if gate_up != (expected := (count, 2 * intermediate, hidden)):
+        raise ValueError(
+            f"gate_up has shape {gate_up}, but down of shape {down} needs {expected}; "
+            "they are [E, 2I, H] and [E, H, I]"
+        )
+    check_expert_sizes(count, hidden, intermediate)
+
+
+def check_expert_weights(gate_up: MXFP4Tensor, down: MXFP4Tensor) -> None:
+    for name, weights in ("gate_up", gate_up), ("down", down):
+        if not isinstance(weights, MXFP4Tensor):
+            raise TypeError(
+                f"{name} must be an MXFP4Tensor, not {type(weights).__name__}; "
+                "make one with mxfp4.quantize"
+            )
+        check_held_tensors(name, weights)
+    check_expert_shapes(tuple(gate_up.shape), tuple(down.shape))
+    check_device("down", down.device, gate_up.device)
+
+
+def check_bias(
+    name: str, bias: Tensor | None, shape: tuple[int, ...], device: torch.device
+) -> None:
+    """`shape` is the weights'."""
+    if bias is None:
+        return
+    check_floats(name, bias)
+    if bias.shape != shape[:2]:
+        raise ValueError(f"{name} has shape {tuple(bias.shape)}, but must be {tuple(shape[:2])}")
+    check_device(name, bias.device, device)
+
+
+def check_experts(experts: object) -> None:
+    if not isinstance(experts, PackedExperts):
+        raise TypeError(
+            f"experts must be PackedExperts, not {type(experts).__name__}; "
+            "make them with mxfp4.pack_experts(gate_up, down)"
+        )
+
+
+def check_picks(x: Tensor, stack: Stack, ids: Tensor) -> None:
+    hidden, device = stack.shape[2], stack.codes.device
+    check_floats("x", x)
+    if x.shape[-1:] != (hidden,):
+        raise ValueError(f"x has shape {tuple(x.shape)}, but these experts need [..., {hidden}]")
+    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
+        kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+        raise TypeError(f"topk_ids must be an int32 or int64 tensor, not {kind}")
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"topk_ids has shape {tuple(ids.shape)}, but x of shape {tuple(x.shape)} needs one "
+            "row of picks for each token"
+        )
+    if math.prod(ids.shape) > LARGEST_DIMENSION:
+        raise ValueError(f"topk_ids has shape {tuple(ids.shape)}, with over 2^29 picks; split it")
+    check_device("x", x.device, device)
+    check_device("topk_ids", ids.device, device)
+
+
+def check_stacks(*stacks: Stack) -> None:
+    for stack in stacks:
+        check_held_tensors("the experts", stack.packed())
+
+
+def check_moe(
+    x: Tensor,
+    experts: ExpertWeights,
+    ids: Tensor,
+    weights: Tensor,
+    activations: Activations,
+    rule: Rule,
+) -> None:
+    gate_up, down = experts.gate_up, experts.down
+    check_activations(activations)
+    check_rule(rule)
+    check_picks(x, gate_up, ids)
+    check_floats("topk_weights", weights)
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"topk_weights has shape {tuple(weights.shape)}, but topk_ids has {tuple(ids.shape)}"
+        )
+    device = x.device
+    check_device("topk_weights", weights.device, device)
+    check_device("down", down.codes.device, device)
+    # The biases are the caller's tensors, and saved experts may be damaged.
+    check_expert_shapes(gate_up.shape, down.shape)
+    check_bias("gate_up_bias", gate_up.bias, gate_up.shape, device)
+    check_bias("down_bias", down.bias, down.shape, device)

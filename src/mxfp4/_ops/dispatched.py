@@ -1,9 +1,10 @@
-"""`linear` and `quantize` by way of their operators, for the calls that routing.py sends there."""
+"""The calls by way of their operators, for those that direct.py sends there."""
 
 import torch
 from torch import Tensor
 
 from mxfp4._backends.gemm import PARTIAL_SUM
+from mxfp4._core.experts import ExpertWeights, SwiGLU
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._ops import checks
@@ -50,5 +51,18 @@ def linear(
     )
     if out is None:
         return result
-    checks.check_out_matches(out, result.shape, result.dtype, result.device)
+    checks.check_out(out, result.shape, result.dtype, result.device)
     return out.copy_(result)
+
+
+def moe(
+    x: Tensor, experts: ExpertWeights, ids: Tensor, weights: Tensor, *options: str | None
+) -> Tensor:
+    """`options` are the activations, the rule and the back end."""
+    gate_up, down, interleaved, glu = experts
+    assert isinstance(glu, SwiGLU)
+    gate = glu.alpha, glu.limit, glu.up_offset
+    result: Tensor = torch.ops.mxfp4.moe(
+        x, ids, weights, *gate_up, *down, interleaved, *gate, *options
+    )
+    return result

@@ -1,33 +1,12 @@
-"""The dense product. A call goes one way: check, plan, launch."""
-
-from collections.abc import Callable
-from dataclasses import replace
+"""The dense product. It gathers its operands, and then goes the way of every call."""
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from mxfp4._backends import candidates
-from mxfp4._backends.base import Multiply
-from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Activations, Rule
-from mxfp4._core.memory import can_write_directly
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
-from mxfp4._ops import checks, dispatched, planning, routing
-from mxfp4._runtime.torch_internals import allocator
-
-_MOST_PREPARED_CALLS = 8192
-_MOST_VARIANTS = 8
-
-
-# What recognises a call's tensors, what allocates its result, and what multiplies. Plain tuples
-# unpack faster than named ones.
-_PreparedCall = tuple[routing.Recognizer, Callable[[], Tensor], Multiply, Gemm]
-
-
-# Checks and plans never depend on a tensor's contents, so each kind of call pays for them once.
-# Variants of a kind differ in their types, strides or dispatch keys. No tensor is kept here.
-_prepared: dict[object, tuple[_PreparedCall, ...]] = {}
+from mxfp4._ops import checks, direct, dispatched, prepared
 
 
 def linear(
@@ -57,18 +36,14 @@ def linear(
         return dispatched.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
     # Every eager call pays for each line from here on.
     try:
-        tensors: tuple[Tensor, ...]
-        if isinstance(x, MXFP4Tensor):
-            shape: object = x._signature
-            tensors = x._codes, x._scales, weight._codes, weight._scales
+        operands: tuple[Tensor, ...]
+        if isinstance(x, Tensor):
+            shape: object = x.shape  # which a nested tensor lacks
+            operands = x, weight._codes, weight._scales
         else:
-            shape, tensors = x.shape, (x, weight._codes, weight._scales)
+            shape, operands = x._signature, (x._codes, x._scales, weight._codes, weight._scales)
         if bias is not None:
-            tensors += (bias,)
-        if out is not None:
-            tensors += (out,)
-        # A nested tensor must not reach the recogniser, where torch would abort the process. It
-        # has no `shape`, and no prepared call has `is_nested` in its key.
+            operands += (bias,)
         key = (
             shape,
             weight._signature,
@@ -79,54 +54,18 @@ def linear(
             out_dtype,
             backend,
         )
-        variants = _prepared[key]
+        variants = prepared.calls[key]
     except (KeyError, AttributeError, TypeError, RuntimeError):  # the checks find any fault
         variants = ()
+    for repeat, _, _ in variants:
+        if (result := repeat(operands, out)) is not None:
+            return result
 
-    for recognizes, new_out, multiply, _ in variants:  # noqa: B007 (they are used below)
-        if recognizes(tensors):
-            break
-    else:
-        if routing.needs_operator(_named_tensors(x, weight, bias, out)):
-            return dispatched.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
-        gemm = checks.check_linear(x, weight, bias, activations, rule, out_dtype)
-        out_shape = (*x.shape[:-1], gemm.n)
-        if out is not None:
-            checks.check_out(out, out_shape, gemm)
-        candidates(backend, gemm.device)  # which checks the name
-        _, new_out, multiply, _ = _prepare(key, tensors, gemm, out_shape, backend)
-
-    if out is None:
-        result = new_out()
-        multiply(x, weight, bias, result)
-        return result
-    if can_write_directly(out, tensors[:-1]):
-        multiply(x, weight, bias, out)
-        torch.autograd.graph.increment_version(out)
-        return out
-    result = new_out()
-    multiply(x, weight, bias, result)
-    return out.copy_(result)
-
-
-def _prepare(
-    key: object,
-    tensors: tuple[Tensor, ...],
-    gemm: Gemm,
-    out_shape: tuple[int, ...],
-    backend: str | None,
-) -> _PreparedCall:
-    # The recogniser compares strides.
-    gemm = replace(gemm, x=replace(gemm.x, is_contiguous=tensors[0].is_contiguous()))
-    variants = _prepared.get(key, ())
-    known = (multiply for _, _, multiply, product in variants if product == gemm)
-    multiply = next(known, None) or planning.prepare(gemm, backend)
-    new_out = allocator(out_shape, gemm.epilogue.out_dtype, gemm.device)
-    call = routing.recognizer(tensors), new_out, multiply, gemm
-    if len(_prepared) >= _MOST_PREPARED_CALLS:
-        _prepared.clear()
-    _prepared[key] = (call, *variants)[:_MOST_VARIANTS]
-    return call
+    if direct.needs_operator(_named_tensors(x, weight, bias, out)):
+        return dispatched.linear(x, weight, bias, activations, rule, out_dtype, out, backend)
+    call = checks.check_linear(x, weight, bias, activations, rule, out_dtype)
+    checks.check_out_and_backend(out, backend, call.device)
+    return prepared.run_first(key, call, operands, (*x.shape[:-1], call.first.n), out, backend)
 
 
 def _named_tensors(x: object, weight: object, bias: object, out: object) -> dict[str, object]:

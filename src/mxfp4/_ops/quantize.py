@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from mxfp4._backends import candidates, first_that_builds
+from mxfp4._backends import candidates, first_able
 from mxfp4._core.format import Rule, encode
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, check_rotation
-from mxfp4._ops import checks, dispatched, routing
+from mxfp4._ops import checks, direct, dispatched
 
 
 def quantize(
@@ -21,7 +21,7 @@ def quantize(
             rotates the activations to match.
         backend: a back end's name, or None for the fastest. All give the same bytes.
     """
-    if routing.needs_operator({"x": x}):
+    if direct.needs_operator({"x": x}):
         return dispatched.quantize(x, rule, rotation, backend)
     checks.check_floats("x", x)
     checks.check_blocks("x", x.shape)
@@ -31,8 +31,8 @@ def quantize(
     if x.numel() == 0:
         return MXFP4Tensor(*encode(x, rule), rotation=rotation)
     if not rotation:
-        return first_that_builds(backends, lambda chosen: chosen.quantize(x, rule))
-    result = first_that_builds(backends, lambda chosen: chosen.quantize_rotated(x, rule))
+        return first_able(backends, lambda chosen: chosen.quantize(x, rule), backend)
+    result = first_able(backends, lambda chosen: chosen.quantize_rotated(x, rule), backend)
     return MXFP4Tensor(result.codes, result.scales, rotation=rotation)
 
 

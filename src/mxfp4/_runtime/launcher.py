@@ -1,19 +1,17 @@
-"""Runs a program. Every GPU back end, and every exported file, launches through this."""
+"""Runs a program. Every compiled back end, and every exported file, launches through this."""
 
 import itertools
-import operator
-import re
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from mxfp4._runtime.program import CALL_VALUES, Arguments, Launch, Program
-from mxfp4._runtime.torch_internals import allocator
+from mxfp4._core.torch_internals import allocator
+from mxfp4._runtime.program import Launch, Packing, Program
 
 # Runs a program, given the parameters of its `Entry`.
-Run = Callable[..., None]
+Bound = Callable[..., None]
 # Makes some launches in turn, given their packed arguments and the handle of a queue.
 Start = Callable[[Any, int], None]
 # Builds and loads launches that share their arguments, for the GPU of this index.
@@ -23,72 +21,101 @@ Loader = Callable[[Sequence[Launch], int], Start]
 class Entry(NamedTuple):
     """How a bound program is called. Each value that it names is a parameter or is set here."""
 
-    parameters: Sequence[str] = CALL_VALUES
+    parameters: Sequence[str]
     lines: Sequence[str] = ()  # of Python, which run first
     scope: Mapping[str, Any] = {}  # what those lines use
     constants: Mapping[str, int] = {}
 
 
-_BY_VALUE = Entry()
-
-
-def _with_constants_packed(
-    arguments: Arguments, constants: Mapping[Any, int]
-) -> tuple[Callable[..., Any], list[str]]:
-    """A function that packs them, and the source text of what to pass it.
-
-    Each run of constants is packed once and for all, since every field costs an eager call.
-    """
-    values = [constants.get(value, value) for value in arguments.values]
-    if not (struct_format := arguments.struct_format):
-        return lambda *given: given, list(map(str, values))
-    fields = re.findall(r"[^x=\s\d](?:\s*\d*x)*", struct_format)  # each with its padding
-    # Native pointers pack twice as fast as standard integers. A C struct's fields are aligned.
-    shorter_format, texts = "@", []
-    pairs = zip(fields, values, strict=True)
-    for is_name, run in itertools.groupby(pairs, lambda pair: isinstance(pair[1], str)):
-        run_fields, run_values = zip(*run, strict=True)
-        if is_name:
-            shorter_format += "".join(run_fields).replace("Q", "P")
-            texts += run_values
+def _format_and_values(packing: Packing, constants: Mapping[Any, int]) -> tuple[str, list[str]]:
+    """Every value costs an eager call, so each run of constants is packed beforehand, as one."""
+    image, variables = bytearray(packing.size), []
+    for offset, code, value in packing.fields:
+        if isinstance(value := constants.get(value, value), str):
+            variables.append((offset, code, value))
         else:
-            packed = struct.pack("=" + "".join(run_fields), *run_values)
-            shorter_format += f"{len(packed)}s"
-            texts.append(repr(packed))
-    assert struct.calcsize(shorter_format) == struct.calcsize(struct_format)
-    return struct.Struct(shorter_format).pack, texts
+            struct.pack_into(code, image, offset, value)
+    # Native pointers pack twice as fast as standard integers.
+    struct_format, values, end = "@", [], 0
+    for offset, code, name in [*variables, (packing.size, "", "")]:
+        if offset > end:
+            struct_format += f"{offset - end}s"
+            values.append(repr(bytes(image[end:offset])))
+        struct_format += code.replace("Q", "P")
+        values += [name] if name else []
+        end = offset + struct.calcsize(code)
+    return struct_format, values
 
 
-def bind(
-    program: Program,
+def _steps(program: Program, entry: Entry) -> Iterator[tuple[list[str], str]]:
+    """For each run of launches with the same arguments, its setting up and its start."""
+    packings = (launch.kernel.packing(launch.arguments) for launch in program.launches)
+    end = 0
+    for step, (packing, run) in enumerate(itertools.groupby(packings)):
+        first, end = end, end + len(list(run))
+        set_up = [f"start_{step} = load(launches[{first}:{end}], gpu)"]
+        if isinstance(packing, Packing):
+            struct_format, values = _format_and_values(packing, entry.constants)
+            set_up.append(f"pack_{step} = Struct({struct_format!r}).pack")
+            yield set_up, f"start_{step}(pack_{step}({', '.join(values)}), queue)"
+        else:
+            values = [f"{entry.constants.get(value, value)}, " for value in packing]
+            yield set_up, f"start_{step}(({''.join(values)}), queue)"
+
+
+def binder_source(program: Program, entry: Entry, name: str) -> str:
+    """Walking a program would cost every eager call, so it is written out once, as Python:
+
+        def name(launches, load, allocator, Struct, gpu, current_queue):
+            new_staged = allocator(4096)
+            start_0 = load(launches[0:2], gpu)
+            pack_0 = Struct("@P16sPPP8sP").pack
+
+            def run(x, codes, scales, out):
+                queue = current_queue(gpu)
+                staged = (staged_buffer := new_staged()).data_ptr()
+                start_0(pack_0(x, b"...", codes, scales, out, b"...", staged), queue)
+
+            return run
+
+    Scratch buffers live until `run` returns. After that, torch's allocator hands their memory only
+    to later work on the same queue.
+    """
+    outer, inner = [], [*entry.lines, "queue = current_queue(gpu)"]
+    for buffer, size in program.scratch.items():
+        outer.append(f"new_{buffer} = allocator({size})")
+        inner.append(f"{buffer} = ({buffer}_buffer := new_{buffer}()).data_ptr()")
+    for set_up, start in _steps(program, entry):
+        outer += set_up
+        inner.append(start)
+    run = "\n        ".join([f"def run({', '.join(entry.parameters)}):", *inner])
+    header = f"def {name}(launches, load, allocator, Struct, gpu, current_queue):"
+    return "\n    ".join([header, *outer, run, "return run"])
+
+
+def apply_binder(
+    binder: Callable[..., Bound],
+    launches: Sequence[Launch],
     load: Loader,
     device: torch.device,
     gpu: int,
     current_queue: Callable[[int], int],
-    entry: Entry = _BY_VALUE,
-) -> Run:
-    """Loads all that the program needs. The result only launches.
+) -> Bound:
+    def scratch(size: int) -> Callable[[], torch.Tensor]:
+        return allocator((size,), torch.uint8, device)
 
-    Walking the program would cost every eager call, so it is written out once as a function:
+    return binder(launches, load, scratch, struct.Struct, gpu, current_queue)
 
-        def run(x, x_scales, row_bytes, row_vectors, codes, scales, bias, out):
-            queue = current_queue(gpu)
-            staged = (staged_buffer := new_staged()).data_ptr()
-            start_0(pack_0(x, row_bytes, b"...", codes, scales, out, staged), queue)
 
-    Scratch buffers live until it returns. After that, torch's allocator hands their memory only
-    to later work on the same queue.
-    """
-    scope: dict[str, Any] = {**entry.scope, "current_queue": current_queue, "gpu": gpu}
-    lines = [f"def run({', '.join(entry.parameters)}):", *entry.lines, "queue = current_queue(gpu)"]
-    for name, size in program.scratch.items():
-        scope[f"new_{name}"] = allocator((size,), torch.uint8, device)
-        lines.append(f"{name} = ({name}_buffer := new_{name}()).data_ptr()")
-    steps = itertools.groupby(program.launches, operator.attrgetter("arguments"))
-    for step, (arguments, launches) in enumerate(steps):
-        scope[f"pack_{step}"], texts = _with_constants_packed(arguments, entry.constants)
-        scope[f"start_{step}"] = load(list(launches), gpu)
-        lines.append(f"start_{step}(pack_{step}({', '.join(texts)}), queue)")
-    exec(compile("\n    ".join(lines), "<mxfp4 program>", "exec"), scope)
-    run: Run = scope["run"]
-    return run
+def bind(
+    program: Program,
+    entry: Entry,
+    load: Loader,
+    device: torch.device,
+    gpu: int,
+    current_queue: Callable[[int], int],
+) -> Bound:
+    """Loads all that the program needs. The result only launches."""
+    scope = dict(entry.scope)
+    exec(compile(binder_source(program, entry, "binder"), "<mxfp4 program>", "exec"), scope)
+    return apply_binder(scope["binder"], program.launches, load, device, gpu, current_queue)

@@ -1,7 +1,6 @@
 """Compiles CUDA C++ with NVRTC, which torch's CUDA wheels bring. No GPU or toolkit is needed."""
 
 import functools
-import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -18,7 +17,9 @@ _MISSING = "NVRTC 12.4 or later was not found; run `pip install cuda-bindings nv
 def _library() -> ModuleType:
     """cuda-bindings prefers the NVRTC that torch has loaded, whose builds the driver can run."""
     try:
-        library = importlib.import_module("cuda.bindings.nvrtc")
+        from cuda.bindings import nvrtc
+
+        library: ModuleType = nvrtc
         _, major, minor = library.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
         raise BuildError(_MISSING) from error

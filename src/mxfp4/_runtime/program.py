@@ -1,13 +1,16 @@
-"""A program: the launches that make up one call on a GPU, as plain data."""
+"""A program: the launches that make up one call, as plain data."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-# What a dense call supplies, in the launcher's order. Absent tensors have the address 0.
-# x's rows are evenly spaced, and the spacing is given both in bytes and in 16-byte vectors.
-CALL_VALUES = ("x", "x_scales", "row_bytes", "row_vectors", "codes", "scales", "bias", "out")
+
+class Packing(NamedTuple):
+    """A struct's bytes. Each field is an offset, a code of the `struct` module, and a value."""
+
+    size: int
+    fields: tuple[tuple[int, str, Any], ...]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Kernel(ABC):
     def build(self) -> bytes:
         """The machine code, from the cache if it is there. No GPU is needed."""
 
+    def packing(self, arguments: Any) -> Packing | tuple[Any, ...]:
+        """A launch's arguments, as this kernel takes them. Here they are separate parameters."""
+        return tuple(arguments)
+
     @property
     def file_name(self) -> str:
         return f"{self.name}-{hashlib.sha256(repr(self).encode()).hexdigest()[:8]}.{self.suffix}"
@@ -36,18 +43,13 @@ def macro_options(**macros: int | str) -> tuple[str, ...]:
     return tuple(f"-D{name.upper()}={value}" for name, value in zip(macros, values, strict=True))
 
 
-class Arguments(NamedTuple):
-    """Each value is a constant, or the name of a call's value or of a scratch buffer."""
-
-    values: tuple[int | str, ...]
-    struct_format: str | None = None  # if the kernel takes them as one struct
-
-
 class Launch(NamedTuple):
     kernel: Kernel
-    arguments: Arguments
-    grid: tuple[int, int, int]
-    threads: int
+    # The members of the kernel's struct, as structs.py says, or else a tuple of its parameters.
+    # Each value is a constant, or the name of a call's value or of a scratch buffer.
+    arguments: Any
+    grid: tuple[int, int, int] = (1, 1, 1)
+    threads: int = 1
     shared_bytes: int = 0
     cluster_blocks: int = 1
 

@@ -1,5 +1,6 @@
 """Reads the kernels' sources, which ship inside the package."""
 
+import hashlib
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -18,6 +19,11 @@ def read_kernels(package: str, *suffixes: str) -> dict[str, str]:
             elif entry.name.endswith(suffixes):
                 texts[prefix + entry.name] = entry.read_text(encoding="utf-8")
     return dict(sorted(texts.items()))
+
+
+def digest(sources: Mapping[str, str]) -> str:
+    """Changes with any of the texts."""
+    return hashlib.sha256(repr(sorted(sources.items())).encode()).hexdigest()[:16]
 
 
 def write_sources(files: Mapping[str, str], folder: str | Path) -> None:

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from ctypes import byref, c_void_p
 
-import torch
+from mxfp4._core.torch_internals import extension_path
 
 # From <dlfcn.h> and <link.h>. Both structs are read as arrays of pointers.
 _RTLD_DL_LINKMAP = _RTLD_DI_LINKMAP = 2
@@ -30,10 +30,9 @@ def _is_interposed(symbol: str, extension: ctypes.CDLL) -> bool:
 def library_torch_calls(symbol: str) -> ctypes.CDLL | None:
     """A handle that resolves `symbol` and its library's other functions as torch's own calls do."""
     # A look-up in a library's handle goes on through the libraries that it depends on.
-    try:
-        extension = ctypes.CDLL(torch._C.__file__)
-    except (AttributeError, OSError):  # torch is linked into the interpreter
+    if not (path := extension_path()):
         return None
+    extension = ctypes.CDLL(path)
     if sys.platform == "linux" and _is_interposed(symbol, extension):
         return ctypes.CDLL(None)
     return extension if hasattr(extension, symbol) else None

@@ -1,103 +1,77 @@
 """Builds, checks and times candidate plans."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from mxfp4._backends.base import Backend, Multiply
-from mxfp4._backends.gemm import Epilogue, Gemm
-from mxfp4._backends.reference import Reference
-from mxfp4._backends.tuning.dispatch import kind_of
+from mxfp4._backends import trials
+from mxfp4._backends.base import Backend
+from mxfp4._backends.call import TOKEN_OPERANDS, Call
+from mxfp4._backends.tuning.dispatch import record_of
 from mxfp4._backends.tuning.file import Record
-from mxfp4._core.accuracy import TOLERANCES, excess_error
 from mxfp4._core.errors import BuildError
-from mxfp4._core.tensor import PackedWeight
-from mxfp4._ops.quantize import pack, quantize
+from mxfp4._runtime.builders import fill_cache
 from mxfp4._tools.bench import clocks
 
-_MOST_COMPILERS = 16
 
-
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     backend: Backend
     plan: Any
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     candidate: Candidate
     microseconds: float | None = None
     fault: str | None = None  # why it has no time
 
 
-def candidates(gemm: Gemm, backends: list[Backend], most: int) -> list[Candidate]:
+def candidates(call: Call, backends: list[Backend], most: int) -> list[Candidate]:
     """Each back end's most promising plans. The first is what an untuned call takes."""
     return [
         Candidate(backend, plan)
         for backend in backends
-        for plan in itertools.islice(backend.plans(gemm), most)
+        for plan in itertools.islice(backend.plans(call), most)
     ]
 
 
-def _build(gemm: Gemm, candidate: Candidate) -> Multiply | BuildError:
-    try:
-        return candidate.backend.prepare_plan(gemm, candidate.plan)
-    except BuildError as error:
-        return error
+def _with_other_weights(call: Call, operands: trials.Operands) -> Iterator[list[torch.Tensor]]:
+    """Enough copies that a GPU's cache holds none when its turn comes again."""
+    weights = {name: tensor for name, tensor in operands.items() if name not in TOKEN_OPERANDS}
+    read_share = min(1, call.first.m / call.first.groups)
+    read_bytes = int(read_share * sum(tensor.nbytes for tensor in weights.values()))
+    for _ in range(clocks.copies_needed(read_bytes) if call.device.type == "cuda" else 1):
+        yield [t.clone() if name in weights else t for name, t in operands.items()]
 
 
-class _Trial:
-    """Random operands for a product, and the reference's answer."""
-
-    def __init__(self, gemm: Gemm) -> None:
-        m, n, k, device = gemm.m, gemm.n, gemm.k, gemm.device
-        generator = torch.Generator(device).manual_seed(0)
-        x, w = (torch.randn(rows, k, generator=generator, device=device) for rows in (m, n))
-        self.x, weight = x.to(gemm.epilogue.out_dtype), quantize(w)
-        copies = clocks.copies_needed(weight.nbytes) if x.is_cuda else 1
-        self.weights: list[PackedWeight] = [pack(weight) for _ in range(copies)]
-        self.out: Tensor = self.x.new_empty((m, n))
-        self.expected, self.tolerance = x.new_empty((m, n)), TOLERANCES[gemm.x.format]
-        reference = Reference().prepare(replace(gemm, epilogue=Epilogue(self.expected.dtype)))
-        reference(self.x, self.weights[0], None, self.expected)
-
-    def run(self, candidate: Candidate, multiply: Multiply) -> Outcome:
-        calls = [partial(multiply, self.x, weight, None, self.out) for weight in self.weights]
-        self.out.fill_(torch.nan)
-        calls[0]()
-        error = excess_error(self.out, self.expected)
-        if not error <= self.tolerance:
-            return Outcome(candidate, fault=f"gave a wrong answer (relative error {error:.1e})")
-        return Outcome(candidate, clocks.graph(calls) if self.x.is_cuda else clocks.wall(calls[0]))
-
-
-def measure(gemm: Gemm, entrants: list[Candidate]) -> Iterator[Outcome]:
+def measure(call: Call, entrants: list[Candidate]) -> Iterator[Outcome]:
     # All are built before any is timed, so that no compiler disturbs a clock.
-    with ThreadPoolExecutor(min(_MOST_COMPILERS, os.cpu_count() or 1)) as pool:
-        built = list(pool.map(partial(_build, gemm), entrants))
-    trial = _Trial(gemm)
-    for candidate, multiply in zip(entrants, built, strict=True):
-        if isinstance(multiply, BuildError):
-            yield Outcome(candidate, fault=f"could not be built: {multiply}")
-        else:
-            yield trial.run(candidate, multiply)
+    fill_cache(kernel for backend, plan in entrants for kernel in backend.kernels(call, plan))
+    operands = trials.random_operands(call, torch.Generator(call.device).manual_seed(0))
+    expected, copies = trials.expected(call, operands), list(_with_other_weights(call, operands))
+    for candidate in entrants:
+        try:
+            run = candidate.backend.prepare(call, candidate.plan)
+        except BuildError as error:
+            yield Outcome(candidate, fault=f"could not be built: {error}")
+            continue
+        out = trials.result_of(run, call, operands)
+        if difference := trials.difference(call, out, expected):
+            yield Outcome(candidate, fault=f"gave a wrong answer: it {difference}")
+            continue
+        runs = [partial(run, copy, out) for copy in copies]
+        yield Outcome(candidate, clocks.graph(runs) if out.is_cuda else clocks.wall(runs[0]))
 
 
-def winners(gemm: Gemm, outcomes: Iterable[Outcome]) -> list[Record]:
+def winners(call: Call, outcomes: Iterable[Outcome]) -> list[Record]:
     """The best plan of each back end that has a right one, fastest first."""
-    product = gemm.m, gemm.n, gemm.k, *kind_of(gemm)
     records = [
-        Record(*product, o.candidate.backend.name, asdict(o.candidate.plan), o.microseconds)
-        for o in outcomes
-        if o.microseconds is not None
+        record_of(call, backend, asdict(plan), microseconds)
+        for (backend, plan), microseconds, _ in outcomes
+        if microseconds is not None
     ]
     best: dict[str, Record] = {}
     for record in sorted(records, key=lambda record: record.microseconds):

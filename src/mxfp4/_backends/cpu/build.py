@@ -6,9 +6,11 @@ import logging
 import os
 import platform
 from collections.abc import Sequence
+from typing import Any
 
 from mxfp4._core.errors import BuildError
-from mxfp4._runtime import cxx
+from mxfp4._runtime import cxx, structs
+from mxfp4._runtime.program import Kernel, Packing
 from mxfp4._runtime.sources import read_kernels
 
 KERNEL_VARIABLE = "MXFP4_CPU_KERNEL"
@@ -43,11 +45,27 @@ def options(kernel: str, machine: str = platform.machine()) -> tuple[str, ...]:
     return (*_BASELINES.get(machine, ()), *KERNELS[kernel], *_ARITHMETIC, instructions)
 
 
+def _compile(main: str, kernel: str) -> bytes:
+    return cxx.compile_cached(structs.with_assertions(sources(), main), main, options(kernel))
+
+
+class LibraryFunction(Kernel):
+    """An entry point of library.cpp. Its one option is a key of `KERNELS`."""
+
+    suffix = "so"
+
+    def build(self) -> bytes:
+        return _compile("library.cpp", *self.options)
+
+    def packing(self, arguments: Any) -> Packing:
+        return structs.packing(sources(), self.name, arguments)
+
+
 @functools.cache
 def _library_or_fault(main: str, kernel: str) -> ctypes.CDLL | str:
     """A fault is remembered too, or every call would run the compiler again."""
     try:
-        return cxx.load(cxx.compile_cached(sources(), main, options(kernel)))
+        return cxx.load(_compile(main, kernel))
     except BuildError as error:
         _log.info("could not build %s for the %r CPU kernel: %s", main, kernel, error)
         return str(error)
@@ -91,6 +109,6 @@ def chosen_kernel() -> str:
 
 def load(kernel: str) -> ctypes.CDLL:
     library = _library("library.cpp", kernel)
-    library.mxfp4_multiply.restype = library.mxfp4_moe.restype = ctypes.c_bool
-    library.mxfp4_quantize.restype = None
+    for function in library.mxfp4_multiply, library.mxfp4_moe, library.mxfp4_quantize:
+        function.restype = ctypes.c_bool
     return library

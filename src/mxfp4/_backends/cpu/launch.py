@@ -1,142 +1,129 @@
-"""Packs tensors into the kernels' arguments and calls them."""
+"""Calls the library's entry points, as programs of one launch each."""
 
-import ctypes
+import functools
 import math
-import struct
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends.base import Multiply
-from mxfp4._backends.cpu.threads import THREAD_POOL, thread_pool
+from mxfp4._backends.call import WEIGHT_OPERANDS, Call, Run
+from mxfp4._backends.cpu import build, threads
+from mxfp4._backends.entry import QUANTIZER_ENTRY, as_rows, call_entry
+from mxfp4._backends.enumerators import MODE_NAMES, TYPE_NAMES
 from mxfp4._backends.gemm import FP4, Gemm
-from mxfp4._backends.moe import Mix, Moe
-from mxfp4._core.experts import Stack, SwiGLU
+from mxfp4._core.experts import SwiGLU
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
-from mxfp4._core.memory import address
-from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
+from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._runtime.launcher import Bound, Entry, Start, bind
+from mxfp4._runtime.program import Launch, Program
 
-# The enumerators and structs of operands.h.
-_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2, FP4: 3, None: 3}
-_MODES = {"unquantized": 0, "mxfp4": 1, "fp8": 2}
-_ACTIVATIONS, _WEIGHT, _OUTPUT = "QQqqqqqq", "QQqq", "QqQq"
-_MULTIPLY_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}{_WEIGHT}{_OUTPUT}q")
-_QUANTIZE_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}QQ")
-_PICKS, _STACK, _GATE = "QqqqQq", f"{_WEIGHT}Qqq", "dddq"
-_MOE_OPERANDS = struct.Struct(f"={THREAD_POOL}{_ACTIVATIONS}{_PICKS}{_STACK}{_STACK}{_GATE}Qq")
+Members = dict[str, Any]  # of a struct in operands.h
+
+_CPU = torch.device("cpu")
+_POOL = {"parallel_for": "parallel_for", "threads": "threads"}
 
 
-def _rows(tensor: Tensor) -> tuple[Tensor, int]:
-    """The tensor as evenly spaced rows, and the bytes from one to the next."""
-    if not tensor.is_contiguous():
-        tensor = tensor.reshape(-1, tensor.shape[-1])
-        if tensor.stride(1) == 1:
-            return tensor, tensor.stride(0) * tensor.itemsize
-        tensor = tensor.contiguous()
-    return tensor, tensor.shape[-1] * tensor.itemsize
+def _type(dtype: torch.dtype | None) -> str:
+    return TYPE_NAMES[dtype or FP4]  # the type of an absent tensor is never read
 
 
-def prepare(gemm: Gemm, library: ctypes.CDLL) -> Multiply:
-    call, pack = library.mxfp4_multiply, _MULTIPLY_OPERANDS.pack
-    m, n, k, mode = gemm.m, gemm.n, gemm.k, _MODES[gemm.x.format]
-    x_form = m, k // BLOCK, _TYPES[gemm.x.dtype], RULE_CARRIES[gemm.x.rule or "floor"]
-    shuffled, prequantized = gemm.weight.is_shuffled, not gemm.x.is_float
-    rotate = gemm.x.rotation is not None
-    out_type, bias_type = _TYPES[gemm.epilogue.out_dtype], _TYPES[gemm.epilogue.bias_dtype]
-
-    # Copies stay in locals until the call returns.
-    def multiply(
-        x: Any, weight: MXFP4Tensor | PackedWeight, bias: Tensor | None, out: Tensor
-    ) -> None:
-        x_scales_address = bias_address = 0
-        if prequantized:
-            x, x_scales = x.codes, x.scales.contiguous()
-            x_scales_address = x_scales.data_ptr()
-        x, row_bytes = _rows(x)
-        codes, scales = weight._codes, weight._scales
-        if not shuffled:
-            codes, scales = codes.contiguous(), scales.contiguous()
-        if bias is not None:
-            bias = bias.contiguous()
-            bias_address = bias.data_ptr()
-        operands = pack(
-            *thread_pool(),
-            x.data_ptr(),
-            x_scales_address,
-            row_bytes,
-            *x_form,
-            rotate,
-            codes.data_ptr(),
-            scales.data_ptr(),
-            n,
-            shuffled,
-            out.data_ptr(),
-            out_type,
-            bias_address,
-            bias_type,
-            mode,
-        )
-        if not call(operands):
-            raise MemoryError(f"no memory for the activations of a {m}x{n}x{k} product")
-
-    return multiply
+def _activations(dtype: torch.dtype, rows: int, k: int, rule: Rule | None, rotate: bool) -> Members:
+    return {
+        "data": "x",
+        "scales": "x_scales",
+        "row_bytes": "row_bytes",
+        "rows": rows,
+        "blocks": k // BLOCK,
+        "type": _type(dtype),
+        "rule_carry": RULE_CARRIES[rule or "floor"],
+        "rotate": rotate,
+    }
 
 
-def prepare_moe(moe: Moe, library: ctypes.CDLL) -> Mix:
-    first = moe.first
-    glu = first.epilogue.glu or SwiGLU()
-    x_form = moe.tokens, first.k // BLOCK, _TYPES[first.x.dtype]
-    carry, mode = RULE_CARRIES[first.x.rule or "floor"], _MODES[first.x.format]
-    picks_form = moe.ids_dtype.itemsize, moe.top_k, first.groups
-    gate = glu.alpha, glu.limit or math.inf, glu.up_offset, first.epilogue.bias_is_halves
-    forms = [
-        (p.n, p.weight.is_shuffled, _TYPES[p.epilogue.bias_dtype], p.x.rotation is not None)
-        for p in moe.products
-    ]
-
-    def mix(
-        x: Tensor,
-        stacks: Sequence[Stack],
-        ids: Tensor,
-        weights: Tensor | None,
-        out: Tensor,
-    ) -> None:
-        fields = [0] * (2 * len(_STACK))
-        for start, stack, form in zip((0, len(_STACK)), stacks, forms, strict=False):
-            n, shuffled, *rest = form
-            weight = stack.codes.data_ptr(), stack.scales.data_ptr(), n, shuffled
-            fields[start : start + len(_STACK)] = *weight, address(stack.bias), *rest
-        packed = _MOE_OPERANDS.pack(
-            *thread_pool(),
-            *(x.data_ptr(), 0, first.k * x.itemsize, *x_form, carry, False),
-            *(ids.data_ptr(), *picks_form, address(weights), _TYPES[moe.routing_dtype]),
-            *fields,
-            *gate,
-            out.data_ptr(),
-            mode,
-        )
-        if not library.mxfp4_moe(packed):
-            raise MemoryError(f"no memory to take {moe.tokens} tokens through their experts")
-
-    return mix
+def _stack(gemm: Gemm, product: int) -> Members:
+    codes, scales, bias = WEIGHT_OPERANDS[product]
+    weight = {"codes": codes, "scales": scales, "rows": gemm.n, "shuffled": gemm.weight.is_shuffled}
+    return {
+        "first": weight,
+        "bias": bias,
+        "bias_type": _type(gemm.epilogue.bias_dtype),
+        "rotate": gemm.prologue.rotation is not None,
+    }
 
 
-def quantize(x: Tensor, rule: Rule, library: ctypes.CDLL, rotate: bool = False) -> MXFP4Tensor:
+def _experts(call: Call) -> Members:
+    epilogue = call.first.epilogue
+    glu = epilogue.glu or SwiGLU()
+    return {
+        "picks": {
+            "ids": "ids",
+            "id_bytes": call.ids_dtype and call.ids_dtype.itemsize,
+            "top_k": call.top_k,
+            "experts": call.first.groups,
+            "weights": "routing_weights",
+            "weight_type": _type(call.routing_dtype),
+        },
+        "gate_up": _stack(call.first, 0),
+        "down": call.second and _stack(call.second, 1),
+        "gate": {
+            "alpha": glu.alpha,
+            "limit": glu.limit or math.inf,
+            "up_offset": glu.up_offset,
+            "bias_is_halves": epilogue.bias_is_halves,
+        },
+        "out": "out",
+    }
+
+
+def _dense(gemm: Gemm) -> Members:
+    types = {"type": _type(gemm.epilogue.out_dtype), "bias_type": _type(gemm.epilogue.bias_dtype)}
+    return {"weight": _stack(gemm, 0)["first"], "out": {"data": "out", "bias": "bias", **types}}
+
+
+def _bind(function: str, members: Members, entry: Entry, kernel: str) -> Bound:
+    def load(launches: Sequence[Launch], gpu: int) -> Start:
+        run = getattr(build.load(kernel), function)
+
+        def start(packed: bytes, queue: int) -> None:
+            if not run(packed):
+                raise MemoryError(f"no memory for the activations of {members['x']['rows']} tokens")
+
+        return start
+
+    entry = entry._replace(
+        lines=[*entry.lines, "parallel_for, threads = thread_pool()"],
+        scope={**entry.scope, "thread_pool": threads.thread_pool},
+    )
+    launch = Launch(build.LibraryFunction(function, (kernel,)), {"pool": _POOL, **members})
+    return bind(Program((launch,), {}), entry, load, _CPU, 0, int)  # a CPU has no queues
+
+
+def prepare(call: Call, kernel: str) -> Run:
+    gemm = call.first
+    rotate = bool(gemm.prologue.rotation) and not call.has_picks  # each stack says so for itself
+    x = _activations(gemm.x.dtype, call.tokens, gemm.k, gemm.x.rule, rotate)
+    members = _experts(call) if call.has_picks else _dense(gemm)
+    return _bind(
+        "mxfp4_moe" if call.has_picks else "mxfp4_multiply",
+        {"x": x, "mode": MODE_NAMES[gemm.x.format], **members},
+        call_entry(call, 1, math.inf),
+        kernel,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _quantizer(dtype: torch.dtype, k: int, rule: Rule, rotate: bool, kernel: str) -> Bound:
+    x = _activations(dtype, 0, k, rule, rotate) | {"rows": "rows"}
+    entry = QUANTIZER_ENTRY._replace(parameters=(*QUANTIZER_ENTRY.parameters, "rows"))
+    return _bind("mxfp4_quantize", {"x": x, "codes": "codes", "scales": "scales"}, entry, kernel)
+
+
+def quantize(x: Tensor, rule: Rule, kernel: str, rotate: bool = False) -> MXFP4Tensor:
     *leading, k = x.shape
     codes, scales = (x.new_empty((*leading, k // per), dtype=torch.uint8) for per in (2, BLOCK))
-    values, row_bytes = _rows(x)
-    form = math.prod(leading), k // BLOCK, _TYPES[x.dtype], RULE_CARRIES[rule], rotate
-    library.mxfp4_quantize(
-        _QUANTIZE_OPERANDS.pack(
-            *thread_pool(),
-            values.data_ptr(),
-            0,
-            row_bytes,
-            *form,
-            codes.data_ptr(),
-            scales.data_ptr(),
-        )
-    )
+    rows, row_bytes = as_rows(x, 1, math.inf)
+    run = _quantizer(x.dtype, k, rule, rotate, kernel)
+    run(rows.data_ptr(), row_bytes, codes.data_ptr(), scales.data_ptr(), math.prod(leading))
     return MXFP4Tensor(codes, scales)

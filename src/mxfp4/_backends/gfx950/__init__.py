@@ -1,17 +1,19 @@
 """The back end for AMD's MI355X. Its kernels have run only in an emulator."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from mxfp4._backends.call import Call
+from mxfp4._backends.fields import DENSE, Fields
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gfx950 import build, planner, plans
 from mxfp4._backends.gfx950.chip import COMPUTE_UNITS, K_TILE
 from mxfp4._backends.gfx950.plans import FusedPlan, Plan
 from mxfp4._backends.gpu import GpuBackend
-from mxfp4._core.format import Rule
+from mxfp4._core.format import Activations, Rule
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._runtime import hip_clang, hip_runtime
@@ -44,15 +46,13 @@ def _within_limits(k: int, program: Program) -> bool:
 
 
 class Gfx950(GpuBackend[int]):
-    """FP8 and unquantised activations, and sizes past the kernels' limits, go to the stand-in.
-
-    Its chip is a number of compute units.
-    """
+    """Its chip is a number of compute units."""
 
     name = "gfx950"
     layout = SHUFFLED
     status = "verified by emulation, never run or timed on AMD hardware"
     targets: ClassVar = {"gfx950": COMPUTE_UNITS}
+    implements: Mapping[str, Fields] = {"dense": {**DENSE, "x.format": ("mxfp4",)}}
     most_row_bytes = _LARGEST_ROW_BYTES
 
     def gpu(self, device: torch.device) -> Gpu | None:
@@ -78,17 +78,16 @@ class Gfx950(GpuBackend[int]):
     def gpu_index(self, device: torch.device) -> int:
         return self._accepted_gpu(device).number
 
-    def chip(self, device: torch.device) -> int:
+    def find_chip(self, device: torch.device) -> int:
         return self._accepted_gpu(device).compute_units
 
-    def ranked(self, gemm: Gemm, chip: int) -> Iterator[Plan]:
-        if gemm.x.format == "mxfp4":
-            for plan in planner.ranked(gemm, chip):
-                if _within_limits(gemm.k, plan.program(gemm)):
-                    yield plan
+    def ranked(self, call: Call) -> Iterator[Plan]:
+        for plan in planner.ranked(call.first, self.chip(call.device)):
+            if _within_limits(call.first.k, self.program(call, plan)):
+                yield plan
 
-    def program(self, gemm: Gemm, plan: Plan, chip: int) -> Program:
-        return plan.program(gemm)
+    def program(self, call: Call, plan: Plan) -> Program:
+        return plan.program(call.first)
 
     def quantize_program(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: int
@@ -98,16 +97,17 @@ class Gfx950(GpuBackend[int]):
     def load(self, launches: Iterable[Launch], gpu: int) -> Start:
         return hip_runtime.launcher(gpu, [(build.function(s.kernel, gpu), s) for s in launches])
 
-    def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor:
+    def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
         # Blocks are independent, so dense rows can be cut anew to fill every workgroup.
         rows = x.view(-1, K_TILE) if x.is_contiguous() and x.numel() % K_TILE == 0 else x
         k = rows.shape[-1]
         if not _within_limits(k, plans.quantize_program(x.dtype, x.numel() // k, k, rule)):
-            return self.stand_in.quantize(x, rule)
+            return None
         result, leading = super().quantize_unchecked(rows, rule), x.shape[:-1]
+        assert result
         return MXFP4Tensor(result.codes.view(*leading, -1), result.scales.view(*leading, -1))
 
-    def trials(self, device: torch.device, chip: int) -> Iterator[tuple[str, Gemm, Any]]:
+    def trials(self, device: torch.device, mode: Activations) -> Iterator[tuple[str, Gemm, Any]]:
         for name, (plan, out_dtype) in _TRIALS.items():
             yield name, Gemm.dense(*_TRIAL_SHAPE, device, out_dtype=out_dtype), plan
 

@@ -1,9 +1,10 @@
 """Turns a kernel's name and compile-time constants into code on a device."""
 
 import functools
+from typing import Any
 
-from mxfp4._runtime import cache, hip_clang, hip_runtime
-from mxfp4._runtime.program import Kernel, macro_options
+from mxfp4._runtime import cache, hip_clang, hip_runtime, structs
+from mxfp4._runtime.program import Kernel, Packing, macro_options
 from mxfp4._runtime.sources import read_kernels
 
 _OPTIONS = ("--offload-arch=gfx950", "-mcode-object-version=5", "-O3", "-std=c++20")
@@ -24,10 +25,13 @@ class HipKernel(Kernel):
         return cls(name, _OPTIONS + macro_options(**macros))
 
     def build(self) -> bytes:
-        files, main = sources(), f"{self.name}.hip"
+        files = structs.with_assertions(sources(), main := f"{self.name}.hip")
         inputs = [hip_clang.toolchain().version, main, *self.options, *files, *files.values()]
         build = functools.partial(hip_clang.compile_hip, files, main, self.options)
         return cache.get_or_build(inputs, build, " ".join([main, *self.options]))
+
+    def packing(self, arguments: Any) -> Packing:
+        return structs.packing(sources(), self.name, arguments)
 
 
 @functools.cache

@@ -2,40 +2,56 @@
 
 import math
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import torch
 
+from mxfp4._backends.enumerators import TYPE_NAMES, epilogue_macros
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.gfx950.build import HipKernel
 from mxfp4._backends.gfx950.chip import K_TILE, LANES, PAIR_ROWS, VECTOR_VALUES
-from mxfp4._backends.gfx950.operands import Value, operands
-from mxfp4._backends.gpu import TYPE_NAMES, epilogue_macros
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
 from mxfp4._core.integers import ceil_div
 from mxfp4._core.layouts import SHUFFLED
-from mxfp4._runtime.program import Arguments, Launch, Program
+from mxfp4._runtime.program import Launch, Program
 
 _QUANTIZE_THREADS = 256
 _LANE_FEATURES = 4
 _FLOAT4_BYTES = 16
 
+Members = dict[str, Any]  # of a struct in operands.hpp
 
+_GIVEN = {"codes": "codes", "scales": "scales"}
 # Scratch buffers.
-_QUANTIZED_X = "quantized_codes", "quantized_scales"
-_SHUFFLED_WEIGHT = "shuffled_codes", "shuffled_scales"
+_QUANTIZED_X = {"codes": "quantized_codes", "scales": "quantized_scales"}
+_SHUFFLED_WEIGHT = {"codes": "shuffled_codes", "scales": "shuffled_scales"}
+
+
+def _activations(rows: int, k: int, rule: Rule | None) -> Members:
+    return {
+        "values": "x",
+        "scales": "x_scales",
+        "row_bytes": "row_bytes",
+        "tokens": rows,
+        "blocks": k // BLOCK,
+        "rule_carry": RULE_CARRIES[rule] if rule else 0,
+    }
+
+
+def _conversion(x: Members, result: Members) -> Members:
+    unused = dict.fromkeys(("weight", "out", "bias", "partial_sums"))
+    return {"x": x, "quantized_x": result, **unused}
 
 
 def _output_macros(gemm: Gemm) -> dict[str, int | str]:
     return epilogue_macros(gemm) | {"shape_n": gemm.n}
 
 
-def _launch(kernel: HipKernel, arguments: Arguments, workgroups: int, threads: int) -> Launch:
+def _launch(kernel: HipKernel, arguments: Members, workgroups: int, threads: int) -> Launch:
     return Launch(kernel, arguments, (workgroups, 1, 1), threads)
 
 
-def _quantize(
-    dtype: torch.dtype, rows: int, k: int, shuffled: bool, arguments: Arguments
-) -> Launch:
+def _quantize(dtype: torch.dtype, rows: int, k: int, shuffled: bool, arguments: Members) -> Launch:
     """quantize.hip, which only rearranges what is MXFP4 already."""
     kernel = HipKernel.of(
         "quantize", input=TYPE_NAMES[dtype], shuffled=shuffled, threads=_QUANTIZE_THREADS
@@ -46,12 +62,12 @@ def _quantize(
 
 
 def quantize_program(dtype: torch.dtype, rows: int, k: int, rule: Rule) -> Program:
-    x = "x", 0, "row_bytes", rows, k // BLOCK, RULE_CARRIES[rule]
-    return Program((_quantize(dtype, rows, k, False, operands(x, ("codes", "scales"))),), {})
+    arguments = _conversion(_activations(rows, k, rule), _GIVEN)
+    return Program((_quantize(dtype, rows, k, False, arguments),), {})
 
 
-def _shuffled_buffers(names: tuple[str, str], rows: int, k: int) -> dict[str, int]:
-    return dict(zip(names, map(math.prod, SHUFFLED.shapes(rows, k)), strict=True))
+def _shuffled_buffers(names: Members, rows: int, k: int) -> dict[str, int]:
+    return dict(zip(names.values(), map(math.prod, SHUFFLED.shapes(rows, k)), strict=True))
 
 
 def _shuffle(gemm: Gemm) -> Program:
@@ -59,18 +75,22 @@ def _shuffle(gemm: Gemm) -> Program:
     if gemm.weight.is_shuffled:
         return Program((), {})
     n, k = gemm.n, gemm.k
-    arguments = operands(("codes", "scales", k // 2, n, k // BLOCK, 0), _SHUFFLED_WEIGHT)
-    launch = _quantize(FP4, n, k, True, arguments)
+    plain = _activations(n, k, None) | {"values": "codes", "scales": "scales", "row_bytes": k // 2}
+    launch = _quantize(FP4, n, k, True, _conversion(plain, _SHUFFLED_WEIGHT))
     return Program((launch,), _shuffled_buffers(_SHUFFLED_WEIGHT, n, k))
 
 
 def _operands(
-    gemm: Gemm, quantized_x: tuple[Value, Value] = (0, 0), partial_sums: Value = 0
-) -> Arguments:
-    carry = RULE_CARRIES[gemm.x.rule] if gemm.x.rule else 0
-    x = "x", "x_scales", "row_bytes", gemm.m, gemm.k // BLOCK, carry
-    weight = ("codes", "scales") if gemm.weight.is_shuffled else _SHUFFLED_WEIGHT
-    return operands(x, quantized_x, weight, ("out", "bias"), partial_sums)
+    gemm: Gemm, quantized_x: Members | None = None, partial_sums: str | None = None
+) -> Members:
+    return {
+        "x": _activations(gemm.m, gemm.k, gemm.x.rule),
+        "quantized_x": quantized_x,
+        "weight": _GIVEN if gemm.weight.is_shuffled else _SHUFFLED_WEIGHT,
+        "out": "out",
+        "bias": "bias",
+        "partial_sums": partial_sums,
+    }
 
 
 @dataclass(frozen=True)
@@ -109,7 +129,7 @@ class FusedPlan:
     def program(self, gemm: Gemm) -> Program:
         m, n, output = gemm.m, gemm.n, _output_macros(gemm)
         x_type, float4s = TYPE_NAMES[gemm.x.dtype], m * ceil_div(n, _LANE_FEATURES)
-        arguments = _operands(gemm, partial_sums="partial_sums" if self.splits > 1 else 0)
+        arguments = _operands(gemm, partial_sums="partial_sums" if self.splits > 1 else None)
         kernel = HipKernel.of("gemm_fused", input=x_type, shape_k=gemm.k, **output, **asdict(self))
         multiply = _launch(kernel, arguments, self.workgroups(m, n), self.waves * LANES)
         if self.splits == 1:

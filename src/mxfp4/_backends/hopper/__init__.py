@@ -1,26 +1,27 @@
 """The back end for NVIDIA's H100 and H200."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 
+from mxfp4._backends.call import Call
+from mxfp4._backends.fields import DENSE, EXPERTS, ROTATION, Fields
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import GpuBackend
 from mxfp4._backends.hopper import build, conversions, expert_planner, planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, Plan, SplitKPlan
-from mxfp4._backends.moe import Moe
-from mxfp4._core.format import Rule
+from mxfp4._core.format import Activations, Rule
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._runtime import cuda_driver, nvrtc
 from mxfp4._runtime.launcher import Start
 from mxfp4._runtime.program import Launch, Program
+from mxfp4._runtime.sources import digest
 
 _CAPABILITY = (9, 0)
-# The releases of NVRTC whose builds have passed the tests on real hardware.
-_PROVEN_COMPILERS = ("12.8", "13.0")
-_PROVEN_EXPERT_COMPILERS = ("13.0",)
+# Each `build_identity` with which the tests have passed on an H100.
+_PROVEN: set[tuple[str, str]] = set()
 
 # Each main loop and each staging kernel. ptxas once miscompiled the largest tile on a short K.
 _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
@@ -33,7 +34,6 @@ _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
     "the 16-bit persistent kernel": (PersistentPlan(2, 256, 128, 2), (270, 165, 608)),
     "the exact kernel": (ExactPlan(32, 2, 4), (45, 70, 1184)),
 }
-_FP8_TRIALS = ("the fused kernel", "the small persistent kernel")
 
 
 class Hopper(GpuBackend[int]):
@@ -43,7 +43,7 @@ class Hopper(GpuBackend[int]):
     layout = SHUFFLED
     status = "run and timed on an H100"
     targets: ClassVar = {"sm_90": H100_SMS, "sm_90a": H100_SMS}
-    runs_experts = True
+    implements: Mapping[str, Fields] = {"dense": {**DENSE, **ROTATION}, **EXPERTS}
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -53,26 +53,27 @@ class Hopper(GpuBackend[int]):
             return f"it needs compute capability 9.0 (H100 or H200), not {major}.{minor}"
         return None
 
-    def is_proven(self, chip: int) -> bool:
-        return nvrtc.version() in _PROVEN_COMPILERS
+    def build_identity(self, device: torch.device) -> tuple[str, ...]:
+        return nvrtc.version(), digest(build.sources())
 
-    def experts_are_proven(self, chip: int) -> bool:
-        return nvrtc.version() in _PROVEN_EXPERT_COMPILERS
+    def is_proven(self, device: torch.device) -> bool:
+        return self.build_identity(device) in _PROVEN
 
-    def chip(self, device: torch.device) -> int:
+    def find_chip(self, device: torch.device) -> int:
         return torch.cuda.get_device_properties(device).multi_processor_count
 
-    def ranked(self, gemm: Gemm, chip: int) -> Iterator[Plan]:
-        return planner.ranked(gemm, chip)
+    def ranked(self, call: Call) -> Iterator[Any]:
+        sms = self.chip(call.device)
+        return (
+            expert_planner.ranked(call, sms) if call.has_picks else planner.ranked(call.first, sms)
+        )
 
-    def program(self, gemm: Gemm, plan: Plan, chip: int) -> Program:
-        return conversions.shuffle_program(gemm).then(plan.program(gemm))
+    def program(self, call: Call, plan: Any) -> Program:
+        program: Program = plan.program(call if call.has_picks else call.first)
+        return conversions.shuffle_program(call.first).then(program)
 
-    def moe_programs(self, moe: Moe, chip: int) -> Iterator[Program]:
-        return (plan.program(moe) for plan in expert_planner.ranked(moe, chip))
-
-    def pick_scratch_bytes(self, moe: Moe) -> int:
-        return expert_planner.pick_scratch_bytes(moe) or self.stand_in.pick_scratch_bytes(moe)
+    def pick_scratch_bytes(self, call: Call) -> int:
+        return expert_planner.pick_scratch_bytes(call)
 
     def quantize_program(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: int
@@ -91,18 +92,16 @@ class Hopper(GpuBackend[int]):
     def tuning_bucket(self, m: int) -> int:
         return planner.tuning_bucket(m)
 
-    def rotates(self, gemm: Gemm) -> bool:
-        # Unquantised and rotated, any other type becomes float32, which no tile holds.
-        return gemm.x.format != "unquantized" or gemm.x.dtype == torch.bfloat16
-
-    def trials(self, device: torch.device, chip: int) -> Iterator[tuple[str, Gemm, Any]]:
+    def trials(self, device: torch.device, mode: Activations) -> Iterator[tuple[str, Gemm, Any]]:
         for name, (plan, shape) in _TRIALS.items():
-            is_16_bit = getattr(plan, "value_bytes", 1) == 2
-            gemm = Gemm.dense(*shape, device, activations="unquantized" if is_16_bit else "mxfp4")
-            yield name, gemm, plan
-        for name in _FP8_TRIALS:
-            plan, shape = _TRIALS[name]
-            yield f"{name} in W4A8", Gemm.dense(*shape, device, activations="fp8"), plan
+            # W4A4 takes the 16-bit kernels for float32 output.
+            for out_dtype in torch.bfloat16, torch.float32:
+                gemm = Gemm.dense(*shape, device, activations=mode, out_dtype=out_dtype)
+                if isinstance(plan, ExactPlan) or plan.value_bytes == planner.tile_value_bytes(
+                    gemm
+                ):
+                    yield name, gemm, plan
+                    break
 
     def environment(self, device: torch.device) -> str:
         return f"{torch.cuda.get_device_name(device)}; NVRTC {nvrtc.version()}"

@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from mxfp4._backends.enumerators import TYPE_NAMES
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.gpu import TYPE_NAMES
 from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._backends.hopper.operands import SHUFFLED_WEIGHT, quantize_operands, shuffle_operands
 from mxfp4._core.format import BLOCK, Rule
@@ -31,4 +31,6 @@ def shuffle_program(gemm: Gemm) -> Program:
     grid = ceil_div(shapes[0][0] * gemm.k // BLOCK, _THREADS), 1, 1
     kernel = CudaKernel.of("shuffle", threads=_THREADS)
     launch = Launch(kernel, shuffle_operands(gemm.n, gemm.k), grid, _THREADS)
-    return Program((launch,), dict(zip(SHUFFLED_WEIGHT, map(math.prod, shapes), strict=True)))
+    return Program(
+        (launch,), dict(zip(SHUFFLED_WEIGHT.values(), map(math.prod, shapes), strict=True))
+    )

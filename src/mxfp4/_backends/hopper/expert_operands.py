@@ -1,19 +1,13 @@
-"""The argument structs of the experts' kernels. Each function mirrors the struct of its name."""
+"""The arguments of the experts' kernels, as members of their structs."""
 
 from typing import NamedTuple
 
 import torch
 
+from mxfp4._backends.call import WEIGHT_OPERANDS, Call
+from mxfp4._backends.enumerators import TYPE_NAMES
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.hopper.operands import (
-    ACTIVATIONS_FORMAT,
-    OPERANDS_FORMAT,
-    Schedule,
-    Staging,
-    rule_carry,
-)
-from mxfp4._backends.moe import Moe
-from mxfp4._runtime.program import Arguments
+from mxfp4._backends.hopper.operands import Members, Staging, activations
 
 # Scratch buffers.
 GATED = "gated"
@@ -22,13 +16,6 @@ PARKED = "parked"
 STAGED_VALUES, TOKEN_SCALES = "staged_values", "token_scales"
 TOKEN_OF_ROW, ROW_OF_PICK, GROUPS = "token_of_row", "row_of_pick", "groups"
 STORED_WARP_TILES = "stored_warp_tiles"
-
-# The values of `Type`, in operands.cuh.
-_TYPE_NUMBERS = {None: 0, torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-_ROUTING_FORMAT = "QQ IIIII4x"
-_SORTED_PICKS_FORMAT = "QQQQ III4x"
-
-Values = tuple[int | str, ...]
 
 
 class Rows(NamedTuple):
@@ -42,54 +29,75 @@ class SortedPicks(NamedTuple):
     most_groups: int
     step_rows: int
     most_group_rows: int
-
-    @property
-    def values(self) -> Values:
-        return TOKEN_OF_ROW, ROW_OF_PICK, GROUPS, STORED_WARP_TILES, *self
-
-
-def _activations(gemm: Gemm, x: Rows) -> Values:
-    return x.buffer, 0, gemm.k * gemm.x.dtype.itemsize, x.tokens, rule_carry(gemm)
+    token_of_row: str = TOKEN_OF_ROW
+    row_of_pick: str = ROW_OF_PICK
+    groups: str = GROUPS
+    stored_warp_tiles: str = STORED_WARP_TILES
 
 
-def _operands(moe: Moe, product: int, x: Rows, out: str, parked: int | str = 0) -> Values:
-    weights = f"codes_{product}", f"scales_{product}"
-    activations = _activations(moe.products[product], x)
-    return *activations, *weights, out, f"bias_{product}", *Staging(parked), *Schedule()
+def _activations(gemm: Gemm, x: Rows) -> Members:
+    row_bytes = gemm.k * gemm.x.dtype.itemsize
+    return activations(gemm) | {"values": x.buffer, "row_bytes": row_bytes, "tokens": x.tokens}
 
 
-def _routing(moe: Moe, top_k: int) -> Values:
-    id_words = moe.ids_dtype.itemsize // torch.int32.itemsize
-    sizes = moe.first.groups, moe.first.m, top_k, id_words
-    return "ids", "routing_weights", *sizes, _TYPE_NUMBERS[moe.routing_dtype]
+def _operands(call: Call, product: int, x: Rows, out: str, parked: int | str = 0) -> Members:
+    codes, scales, bias = WEIGHT_OPERANDS[product]
+    return {
+        "x": _activations(call.products[product], x),
+        "weights": {"codes": codes, "scales": scales},
+        "out": {"values": out, "bias": bias},
+        "staging": Staging(parked)._asdict(),
+        "schedule": None,
+    }
 
 
-def pick_operands(moe: Moe, product: int, x: Rows, out: str) -> Arguments:
-    values = *_operands(moe, product, x, out), *_routing(moe, moe.top_k)
-    return Arguments(values, f"={OPERANDS_FORMAT} {_ROUTING_FORMAT}")
+def _routing(call: Call, top_k: int) -> Members:
+    return {
+        "ids": "ids",
+        "weights": "routing_weights",
+        "experts": call.first.groups,
+        "picks": call.first.m,
+        "top_k": top_k,
+        "id_words": 2 if call.ids_dtype == torch.int64 else 1,
+        "weight_type": TYPE_NAMES[call.routing_dtype],
+    }
+
+
+def pick_operands(call: Call, product: int, x: Rows, out: str) -> Members:
+    return {"all": _operands(call, product, x, out), "routing": _routing(call, call.top_k)}
 
 
 def staging_operands(
-    moe: Moe, product: int, x: Rows, picks: SortedPicks, sort_ctas: int
-) -> Arguments:
-    rows = *_activations(moe.products[product], x), STAGED_VALUES, TOKEN_SCALES
-    return Arguments(
-        (*rows, *_routing(moe, moe.top_k), *picks.values, sort_ctas),
-        f"={ACTIVATIONS_FORMAT} QQ {_ROUTING_FORMAT} {_SORTED_PICKS_FORMAT} I4x",
-    )
+    call: Call, product: int, x: Rows, picks: SortedPicks, sort_ctas: int
+) -> Members:
+    return {
+        "x": _activations(call.products[product], x),
+        "staged": {"values": STAGED_VALUES, "token_scales": TOKEN_SCALES},
+        "routing": _routing(call, call.top_k),
+        "sorted": picks._asdict(),
+        "sort_ctas": sort_ctas,
+    }
 
 
 def sorted_operands(
-    moe: Moe, product: int, x: Rows, staged: str, out: str, picks: SortedPicks, columns: range
-) -> Arguments:
-    values = *_operands(moe, product, x, out, PARKED), *picks.values, staged, TOKEN_SCALES
-    return Arguments(
-        (*values, moe.first.m, columns.start, len(columns)),
-        f"={OPERANDS_FORMAT} {_SORTED_PICKS_FORMAT} QQ III4x",
-    )
+    call: Call, product: int, x: Rows, staged: str, out: str, picks: SortedPicks, columns: range
+) -> Members:
+    return {
+        "all": _operands(call, product, x, out, PARKED),
+        "sorted": picks._asdict(),
+        "staged": {"values": staged, "token_scales": TOKEN_SCALES},
+        "picks": call.first.m,
+        "first_column": columns.start,
+        "columns": len(columns),
+    }
 
 
-def sum_operands(moe: Moe, summed_picks: int, first_column: int) -> Arguments:
-    sums = moe.first.m // summed_picks
-    values = *_routing(moe, summed_picks), ROW_OF_PICK, COLUMNS, "out", sums, first_column
-    return Arguments(values, f"={_ROUTING_FORMAT} QQQ II")
+def sum_operands(call: Call, summed_picks: int, first_column: int) -> Members:
+    return {
+        "routing": _routing(call, summed_picks),
+        "row_of_pick": ROW_OF_PICK,
+        "columns": COLUMNS,
+        "out": "out",
+        "tokens": call.first.m // summed_picks,
+        "first_column": first_column,
+    }

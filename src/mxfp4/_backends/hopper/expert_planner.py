@@ -1,11 +1,15 @@
-"""Chooses a plan for experts. The routing stays on the device, so it expects an even one."""
+"""Chooses a plan for experts. The ids stay on the device, so it expects an even spread."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from math import inf
+from typing import NamedTuple
 
 import torch
 
+from mxfp4._backends.base import FEW_PICKS
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.costs import COSTS, estimate
@@ -19,35 +23,50 @@ from mxfp4._backends.hopper.expert_plans import (
 )
 from mxfp4._backends.hopper.plans import SplitKPlan
 from mxfp4._backends.hopper.staging import K_BLOCK
-from mxfp4._backends.moe import FEW_PICKS, Moe
 from mxfp4._core.integers import ceil_div, next_power_of_two, round_up
 
 # So few picks seldom share an expert, so sorting them would save little.
 _MOST_UNSORTED_PICKS = 8
 _EXPERTS_PER_UNSORTED_PICK = 8
 _UNSORTED_VALUE_BYTES = 2  # for one token, making an E4M3 tile costs more than it saves
-# A tiling is a SortedPlan's first fields. The smallest waits on the weights, and so takes the
-# 16-bit loop in any mode, since that needs fewer registers.
-_SMALLEST_TILING = 2, 32, 16, 2
-# By the bytes of a value, and then by the most rows that an expert can expect.
-_TILINGS = {
-    1: {16: _SMALLEST_TILING, 64: (1, 128, 32, 1), 128: (1, 144, 48, 1), inf: (1, 192, 32, 1)},
-    2: {16: _SMALLEST_TILING, 64: (2, 64, 16, 2), inf: (2, 256, 32, 1)},
+_OTHER_UNSORTED_PLANS = 5  # for each product
+
+
+class _Tiling(NamedTuple):
+    """The first fields of a SortedPlan."""
+
+    value_bytes: int
+    tokens: int
+    width_step: int
+    ctas_per_sm: int
+
+
+# It waits on the weights, and so takes the 16-bit loop in any mode, which needs fewer registers.
+_SMALLEST_TILING = _Tiling(value_bytes=2, tokens=32, width_step=16, ctas_per_sm=2)
+# Each is for up to so many rows of an expert.
+_E4M3_TILINGS = {
+    16: _SMALLEST_TILING,
+    64: _Tiling(value_bytes=1, tokens=128, width_step=32, ctas_per_sm=1),
+    128: _Tiling(value_bytes=1, tokens=144, width_step=48, ctas_per_sm=1),
+    inf: _Tiling(value_bytes=1, tokens=192, width_step=32, ctas_per_sm=1),
+}
+_16_BIT_TILINGS = {
+    16: _SMALLEST_TILING,
+    64: _Tiling(value_bytes=2, tokens=64, width_step=16, ctas_per_sm=2),
+    inf: _Tiling(value_bytes=2, tokens=256, width_step=32, ctas_per_sm=1),
 }
 # For when ptxas finds too few registers for the others.
-_SPARE_TILING = 2, 64, 64, 1
+_SPARE_TILING = _Tiling(value_bytes=2, tokens=64, width_step=64, ctas_per_sm=1)
 # Every CTA of the sort reads all the ids. Counting this much for each keeps their number down.
 _LEAST_PICK_BYTES = 4096
 
 
-def _is_ours(moe: Moe) -> bool:
+def _is_ours(call: Call) -> bool:
     def suits(gemm: Gemm) -> bool:
-        # Rotated, fp16 becomes float32, which no tile holds unquantised.
-        is_widened = gemm.x.format == "unquantized" and gemm.x.rotation is not None
-        types = (torch.bfloat16,) if is_widened else (torch.bfloat16, torch.float16)
-        return gemm.x.dtype in types and gemm.weight.is_shuffled and gemm.k <= LONGEST_K
+        is_16_bit = gemm.x.dtype != torch.float32 and planner.can_rotate(gemm)
+        return is_16_bit and gemm.weight.is_shuffled and gemm.k <= LONGEST_K
 
-    return moe.first.groups <= MOST_EXPERTS and all(map(suits, moe.products))
+    return call.first.groups <= MOST_EXPERTS and all(map(suits, call.products))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -60,39 +79,43 @@ def one_token_plans(n: int, k: int, slots: int, sms: int) -> list[SplitKPlan]:
     return sorted(suited, key=lambda plan: estimate(plan, 1, n, k, sms, costs))
 
 
-def _unsorted(moe: Moe, sms: int) -> UnsortedPlan | None:
-    gemm, picks, slots = moe.first, next_power_of_two(moe.first.m), pick_slots(moe)
-    most = min(FEW_PICKS, max(_MOST_UNSORTED_PICKS, gemm.groups // _EXPERTS_PER_UNSORTED_PICK))
-    if picks > most:
-        return None
+def _unsorted(call: Call, sms: int) -> Iterator[UnsortedPlan]:
+    """The best, and then those that differ from it in one product."""
+    gemm, picks, slots = call.first, next_power_of_two(call.first.m), pick_slots(call)
     sizes = [(picks * gemm.n, gemm.k, 1)]
-    if moe.second:
-        sizes.append((picks // slots * moe.second.n, moe.second.k, slots))
-    ranked = [one_token_plans(*size, sms) for size in sizes]
-    return UnsortedPlan(sms, *(plans[0] for plans in ranked)) if all(ranked) else None
+    if call.second:
+        sizes.append((picks // slots * call.second.n, call.second.k, slots))
+    if picks > FEW_PICKS or not all(ranked := [one_token_plans(*size, sms) for size in sizes]):
+        return
+    best = [plans[0] for plans in ranked]
+    yield UnsortedPlan(sms, *best)
+    for product, plans in enumerate(ranked):
+        for plan in plans[1 : 1 + _OTHER_UNSORTED_PLANS]:
+            yield UnsortedPlan(
+                sms, *(plan if each == product else usual for each, usual in enumerate(best))
+            )
 
 
-def _sorted(moe: Moe, sms: int) -> SortedPlan:
-    share = ceil_div(next_power_of_two(moe.first.m), moe.first.groups)
-    value_bytes = planner.tile_value_bytes(moe.first)
-    assert value_bytes
-    tilings = (tiling for most, tiling in _TILINGS[value_bytes].items() if share <= most)
-    return SortedPlan(*next(tilings), sms)
-
-
-def ranked(moe: Moe, sms: int) -> Iterator[ExpertPlan]:
+def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
     """The default first. There are none if these kernels cannot run the call."""
-    if _is_ours(moe):
-        if unsorted := _unsorted(moe, sms):
-            yield unsorted
-        yield _sorted(moe, sms)
-        yield SortedPlan(*_SPARE_TILING, sms)
+    if not _is_ours(call):
+        return
+    picks, experts, unsorted = (
+        next_power_of_two(call.first.m),
+        call.first.groups,
+        _unsorted(call, sms),
+    )
+    if picks <= max(_MOST_UNSORTED_PICKS, experts // _EXPERTS_PER_UNSORTED_PICK):
+        yield from itertools.islice(unsorted, 1)
+    tilings = _E4M3_TILINGS if planner.tile_value_bytes(call.first) == 1 else _16_BIT_TILINGS
+    usual = next(tiling for most, tiling in tilings.items() if ceil_div(picks, experts) <= most)
+    for tiling in dict.fromkeys((usual, _SPARE_TILING, *tilings.values())):
+        yield SortedPlan(*tiling, sms)
+    yield from unsorted
 
 
-def pick_scratch_bytes(moe: Moe) -> int | None:
-    """For a whole layer, beside its columns. None if these kernels cannot run it."""
-    if not _is_ours(moe):
-        return None
-    x_row, gated_row = (round_up(gemm.k, K_BLOCK) * gemm.x.dtype.itemsize for gemm in moe.products)
-    rows = gated_row + max(gated_row, ceil_div(x_row, moe.top_k))
+def pick_scratch_bytes(call: Call) -> int:
+    """For a whole layer, beside its columns."""
+    x_row, gated_row = (round_up(gemm.k, K_BLOCK) * gemm.x.dtype.itemsize for gemm in call.products)
+    rows = gated_row + max(gated_row, ceil_div(x_row, call.top_k))
     return max(_LEAST_PICK_BYTES, rows + rows // 16)  # the extra covers indices and parked sums

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from mxfp4._backends.call import Call
+from mxfp4._backends.enumerators import TYPE_NAMES
 from mxfp4._backends.gemm import Epilogue, Gemm
-from mxfp4._backends.gpu import TYPE_NAMES
 from mxfp4._backends.hopper import expert_operands as operands
 from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._backends.hopper.expert_operands import Rows, SortedPicks
@@ -33,7 +34,6 @@ from mxfp4._backends.hopper.staging import (
     WARP_TILE,
     Tiles,
 )
-from mxfp4._backends.moe import Moe
 from mxfp4._core.experts import SwiGLU
 from mxfp4._core.integers import ceil_div, next_power_of_two, round_up
 from mxfp4._core.memory import ALIGNMENT
@@ -68,9 +68,9 @@ def _with_output(gemm: Gemm, dtype: torch.dtype) -> Gemm:
     return replace(gemm, epilogue=replace(gemm.epilogue, out_dtype=dtype))
 
 
-def pick_slots(moe: Moe) -> int:
+def pick_slots(call: Call) -> int:
     """An unsorted second product is built for a power of two of picks, and skips the spare ones."""
-    return next_power_of_two(moe.top_k)
+    return next_power_of_two(call.top_k)
 
 
 @dataclass(frozen=True)
@@ -81,15 +81,15 @@ class UnsortedPlan:
     first: SplitKPlan
     second: SplitKPlan | None = None  # for the K of all the slots together
 
-    def program(self, moe: Moe) -> Program:
-        gemm, plan, down = moe.first, self.first, moe.second
+    def program(self, call: Call) -> Program:
+        gemm, plan, down = call.first, self.first, call.second
         first = plan.launch(
             "experts_split_k",
             gemm,
             operands.pick_operands(
-                moe, 0, Rows("x", moe.tokens), operands.GATED if down else "out"
+                call, 0, Rows("x", call.tokens), operands.GATED if down else "out"
             ),
-            (moe.top_k * plan.cluster_blocks, ceil_div(gemm.n, plan.features), moe.tokens),
+            (call.top_k * plan.cluster_blocks, ceil_div(gemm.n, plan.features), call.tokens),
             1,
             sums_picks=False,
             **_gate_macros(gemm),
@@ -99,9 +99,9 @@ class UnsortedPlan:
         second = self.second.launch(
             "experts_split_k",
             _with_output(down, gemm.x.dtype),
-            operands.pick_operands(moe, 1, Rows(operands.GATED, down.m), "out"),
-            (self.second.cluster_blocks, ceil_div(down.n, self.second.features), moe.tokens),
-            pick_slots(moe),
+            operands.pick_operands(call, 1, Rows(operands.GATED, down.m), "out"),
+            (self.second.cluster_blocks, ceil_div(down.n, self.second.features), call.tokens),
+            pick_slots(call),
             sums_picks=True,
             **_gate_macros(down),
         )
@@ -127,38 +127,37 @@ class SortedPlan:
             tiles, PERSISTENT_FEATURES, most_bytes, round_up(self.tokens, WARP) * _INDEX_BYTES
         )
 
-    def _sorted_picks(self, moe: Moe) -> SortedPicks:
+    def _sorted_picks(self, call: Call) -> SortedPicks:
         # At worst, every expert has a group that is not full.
-        picks, experts = moe.first.m, moe.first.groups
+        picks, experts = call.first.m, call.first.groups
         return SortedPicks(min(picks, picks // self.tokens + experts), self.width_step, self.tokens)
 
-    def _gate_stages(self, moe: Moe) -> bool:
+    def _gate_stages(self, call: Call) -> bool:
         """Whether the first product's epilogue can stage the second's input."""
-        x = moe.second and moe.second.x
-        if not x or self.value_bytes == 1:
+        if not (down := call.second) or self.value_bytes == 1 or down.prologue.rotation:
             return False
-        return x.format != "mxfp4" and (x.dtype, x.rotation) == (torch.bfloat16, None)
+        return down.x.format != "mxfp4" and down.x.dtype == torch.bfloat16
 
-    def _column_dtype(self, moe: Moe) -> torch.dtype:
+    def _column_dtype(self, call: Call) -> torch.dtype:
         """Of each pick's output. Rounding to it must not show beside the call's other roundings."""
-        x = moe.first.x
-        if not moe.second or x.dtype != torch.bfloat16:
+        x = call.first.x
+        if not call.second or x.dtype != torch.bfloat16:
             return torch.float32
         if x.format == "fp8":
             return torch.bfloat16
         return torch.float16 if self.tokens >= _LEAST_SCALED_TOKENS else torch.float32
 
-    def _column_row_bytes(self, moe: Moe) -> int:
+    def _column_row_bytes(self, call: Call) -> int:
         """With the scales of columns.cuh."""
-        dtype = self._column_dtype(moe)
+        dtype = self._column_dtype(call)
         scales = PERSISTENT_FEATURES // WARP_TILE if dtype == torch.float16 else 0
         return PERSISTENT_FEATURES * dtype.itemsize + scales
 
     def _staged_bytes(self, rows: int, k: int) -> int:
         return rows * round_up(k, K_BLOCK) * self.value_bytes
 
-    def _stage(self, moe: Moe, product: int, x: Rows) -> Launch:
-        gemm, threads = moe.products[product], _STAGING_WARPS * WARP
+    def _stage(self, call: Call, product: int, x: Rows) -> Launch:
+        gemm, threads = call.products[product], _STAGING_WARPS * WARP
         row_warps = next_power_of_two(ceil_div(gemm.k, WARP * LANE_VALUES * MOST_ROW_TRIPS))
         kernel = CudaKernel.of(
             "stage_picks",
@@ -170,13 +169,13 @@ class SortedPlan:
         )
         sort_ctas = 0 if product else ceil_div(gemm.m, threads)
         grid = sort_ctas + ceil_div(x.tokens * row_warps, _STAGING_WARPS), 1, 1
-        arguments = operands.staging_operands(moe, product, x, self._sorted_picks(moe), sort_ctas)
+        arguments = operands.staging_operands(call, product, x, self._sorted_picks(call), sort_ctas)
         return Launch(kernel, arguments, grid, threads)
 
-    def _multiply(self, moe: Moe, product: int, x: Rows, columns: range) -> Launch:
-        gemm, ring, picks = moe.products[product], self._ring, self._sorted_picks(moe)
+    def _multiply(self, call: Call, product: int, x: Rows, columns: range) -> Launch:
+        gemm, ring, picks = call.products[product], self._ring, self._sorted_picks(call)
         if not gemm.epilogue.glu:
-            gemm = _with_output(gemm, self._column_dtype(moe))
+            gemm = _with_output(gemm, self._column_dtype(call))
         kernel = CudaKernel.of(
             "experts_persistent",
             tokens=self.tokens,
@@ -188,57 +187,57 @@ class SortedPlan:
             shared_bytes=ring.shared_bytes,
             cores=ring.tiles.cores(gemm),
             is_second=product,
-            counts_tiles=self._gate_stages(moe) and self.tokens <= _MOST_COUNTED_TOKENS,
-            stages_output=self._gate_stages(moe),
+            counts_tiles=self._gate_stages(call) and self.tokens <= _MOST_COUNTED_TOKENS,
+            stages_output=self._gate_stages(call),
             **_gate_macros(gemm),
             **operand_macros(gemm),
         )
-        staged = operands.GATED if product and self._gate_stages(moe) else operands.STAGED_VALUES
+        staged = operands.GATED if product and self._gate_stages(call) else operands.STAGED_VALUES
         out = operands.GATED if gemm.epilogue.glu else operands.COLUMNS
-        arguments = operands.sorted_operands(moe, product, x, staged, out, picks, columns)
+        arguments = operands.sorted_operands(call, product, x, staged, out, picks, columns)
         grid = min(picks.most_groups * len(columns), self.sms * self.ctas_per_sm), 1, 1
         return Launch(kernel, arguments, grid, ring.threads, ring.shared_bytes)
 
-    def _sum(self, moe: Moe, columns: range) -> Launch:
+    def _sum(self, call: Call, columns: range) -> Launch:
         """For a product alone, it only puts the rows back in the picks' order."""
-        last, summed_picks = moe.products[-1], moe.top_k if moe.second else 1
+        last, summed_picks = call.products[-1], call.top_k if call.second else 1
         kernel = CudaKernel.of(
             "sum_picks",
             threads=_SUM_THREADS,
             features=PERSISTENT_FEATURES,
             shape_n=last.n,
             shape_k=last.k,
-            input=TYPE_NAMES[self._column_dtype(moe)],
-            output=TYPE_NAMES[moe.first.epilogue.out_dtype],
+            input=TYPE_NAMES[self._column_dtype(call)],
+            output=TYPE_NAMES[call.first.epilogue.out_dtype],
             bias=TYPE_NAMES[None],
         )
-        token_lanes = PERSISTENT_FEATURES * self._column_dtype(moe).itemsize // ALIGNMENT
+        token_lanes = PERSISTENT_FEATURES * self._column_dtype(call).itemsize // ALIGNMENT
         grid = ceil_div(last.m // summed_picks * token_lanes, _SUM_THREADS), len(columns), 1
-        arguments = operands.sum_operands(moe, summed_picks, columns.start)
+        arguments = operands.sum_operands(call, summed_picks, columns.start)
         return Launch(kernel, arguments, grid, _SUM_THREADS)
 
-    def program(self, moe: Moe) -> Program:
-        picks, x = moe.first.m, Rows("x", moe.tokens)
-        launches = [self._stage(moe, 0, x)]
-        staged_bytes, scratch = self._staged_bytes(x.tokens, moe.first.k), {}
-        if down := moe.second:
-            launches.append(self._multiply(moe, 0, x, _all_columns(moe.first)))
+    def program(self, call: Call) -> Program:
+        picks, x = call.first.m, Rows("x", call.tokens)
+        launches = [self._stage(call, 0, x)]
+        staged_bytes, scratch = self._staged_bytes(x.tokens, call.first.k), {}
+        if down := call.second:
+            launches.append(self._multiply(call, 0, x, _all_columns(call.first)))
             x = Rows(operands.GATED, picks)
             scratch[operands.GATED] = picks * round_up(down.k, K_BLOCK) * down.x.dtype.itemsize
-            if not self._gate_stages(moe):
-                launches.append(self._stage(moe, 1, x))
+            if not self._gate_stages(call):
+                launches.append(self._stage(call, 1, x))
                 staged_bytes = max(staged_bytes, self._staged_bytes(picks, down.k))
 
-        columns, groups = _all_columns(moe.products[-1]), self._sorted_picks(moe).most_groups
-        column_bytes = picks * self._column_row_bytes(moe)
+        columns, groups = _all_columns(call.products[-1]), self._sorted_picks(call).most_groups
+        column_bytes = picks * self._column_row_bytes(call)
         passes = ceil_div(len(columns), max(1, COLUMNS_BYTES // column_bytes))
         step = ceil_div(len(columns), passes)
         for some in (columns[first : first + step] for first in columns[::step]):
-            launches += self._multiply(moe, len(moe.products) - 1, x, some), self._sum(moe, some)
+            launches += self._multiply(call, len(call.products) - 1, x, some), self._sum(call, some)
         scratch |= {
             operands.STAGED_VALUES: staged_bytes,
             operands.COLUMNS: step * column_bytes,
-            operands.PARKED: self._ring.parked_bytes(moe.first, self.sms * self.ctas_per_sm),
+            operands.PARKED: self._ring.parked_bytes(call.first, self.sms * self.ctas_per_sm),
             operands.TOKEN_SCALES: picks * TOKEN_SCALE_BYTES,
             operands.TOKEN_OF_ROW: picks * _INDEX_BYTES,
             operands.ROW_OF_PICK: picks * _INDEX_BYTES,

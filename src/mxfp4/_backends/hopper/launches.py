@@ -2,8 +2,8 @@
 
 import math
 
+from mxfp4._backends.enumerators import MODE_NAMES, TYPE_NAMES, epilogue_macros
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.gpu import TYPE_NAMES, epilogue_macros
 from mxfp4._core.integers import ceil_div
 from mxfp4._runtime.program import Launch
 
@@ -12,7 +12,6 @@ SM_SHARED_BYTES = 228 * 1024
 CTA_RESERVED_BYTES = 1024
 _SHARED_GRAIN_BYTES = 128
 _LARGEST_GRID_YZ = 65535
-_FORMAT_NAMES = {"mxfp4": "kMxfp4", "fp8": "kFp8", "unquantized": "kUnquantized"}
 
 Macros = dict[str, int | str]
 
@@ -34,8 +33,8 @@ def is_launchable(launch: Launch) -> bool:
 def input_macros(gemm: Gemm) -> Macros:
     return {
         "input": TYPE_NAMES[gemm.x.dtype],
-        "activations": _FORMAT_NAMES[gemm.x.format],
-        "rotate": gemm.x.rotation is not None,
+        "activations": MODE_NAMES[gemm.x.format],
+        "rotate": gemm.prologue.rotation is not None,
         "shape_n": gemm.n,
         "shape_k": gemm.k,
     }

@@ -1,17 +1,15 @@
-"""The kernels' argument structs, as operands.cuh, quantize.cu and shuffle.cu declare them."""
+"""The arguments of the dense kernels and the conversions, as members of their structs."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import BLOCK, FP8_CARRY, RULE_CARRIES, Rule
-from mxfp4._runtime.program import Arguments
+
+Members = dict[str, Any]
 
 # Scratch buffers.
 STAGED = "staged"
-SHUFFLED_WEIGHT = "shuffled_codes", "shuffled_scales"
-
-ACTIVATIONS_FORMAT = "QQIII4x"
-OPERANDS_FORMAT = f"{ACTIVATIONS_FORMAT} QQ QQ QIII4x III4x"
+SHUFFLED_WEIGHT = {"codes": "shuffled_codes", "scales": "shuffled_scales"}
 
 
 class Staging(NamedTuple):
@@ -22,39 +20,41 @@ class Staging(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    token_tiles: int = 0
-    whole_tiles: int = 0
-    last_group_reciprocal: int = 0
+    token_tiles: int
+    whole_tiles: int
+    last_group_reciprocal: int
 
 
-_UNSTAGED, _UNSCHEDULED = Staging(), Schedule()
-_X = "x", "x_scales", "row_bytes"
+def _activations(tokens: int, float32_carry: int) -> Members:
+    carry = float32_carry >> 16  # for each bf16 value of a pair
+    places = {"values": "x", "scales": "x_scales", "row_bytes": "row_bytes"}
+    return {**places, "tokens": tokens, "rule_carry": carry << 16 | carry}
 
 
-def _carry_pair(float32_carry: int) -> int:
-    carry = float32_carry >> 16  # for a bf16 value
-    return carry << 16 | carry
-
-
-def rule_carry(gemm: Gemm) -> int:
+def activations(gemm: Gemm) -> Members:
     # The floor rule leaves values that are MXFP4 already as they are.
-    return _carry_pair(
-        FP8_CARRY if gemm.x.format == "fp8" else RULE_CARRIES[gemm.x.rule or "floor"]
-    )
+    carry = FP8_CARRY if gemm.x.format == "fp8" else RULE_CARRIES[gemm.x.rule or "floor"]
+    return _activations(gemm.m, carry)
 
 
 def gemm_operands(
-    gemm: Gemm, staging: Staging = _UNSTAGED, schedule: Schedule = _UNSCHEDULED
-) -> Arguments:
-    weight = ("codes", "scales") if gemm.weight.is_shuffled else SHUFFLED_WEIGHT
-    values = *_X, gemm.m, rule_carry(gemm), *weight, "out", "bias", *staging, *schedule
-    return Arguments(values, f"={OPERANDS_FORMAT}")
+    gemm: Gemm, staging: Staging | None = None, schedule: Schedule | None = None
+) -> Members:
+    packed = {"codes": "codes", "scales": "scales"}
+    return {
+        "x": activations(gemm),
+        "weights": packed if gemm.weight.is_shuffled else SHUFFLED_WEIGHT,
+        "out": {"values": "out", "bias": "bias"},
+        "staging": staging and staging._asdict(),
+        "schedule": schedule and schedule._asdict(),
+    }
 
 
-def quantize_operands(rows: int, k: int, rule: Rule) -> Arguments:
-    values = *_X, rows, _carry_pair(RULE_CARRIES[rule]), "codes", "scales", k // BLOCK
-    return Arguments(values, f"={ACTIVATIONS_FORMAT} QQ I4x")
+def quantize_operands(rows: int, k: int, rule: Rule) -> Members:
+    x = _activations(rows, RULE_CARRIES[rule])
+    return {"x": x, "codes": "codes", "scales": "scales", "blocks": k // BLOCK}
 
 
-def shuffle_operands(n: int, k: int) -> Arguments:
-    return Arguments(("codes", "scales", *SHUFFLED_WEIGHT, n, k // BLOCK), "=QQ QQ II")
+def shuffle_operands(n: int, k: int) -> Members:
+    plain = {"plain_codes": "codes", "plain_scales": "scales"}
+    return {**plain, **SHUFFLED_WEIGHT, "features": n, "blocks": k // BLOCK}

@@ -205,6 +205,12 @@ def tile_value_bytes(gemm: Gemm) -> int | None:
     return 2 if fits_16_bits and gemm.k <= longest_k else None
 
 
+def can_rotate(gemm: Gemm) -> bool:
+    """Unquantised and rotated, any other type than bf16 becomes float32, which no tile holds."""
+    is_widened = gemm.x.format == "unquantized" and gemm.x.dtype != torch.bfloat16
+    return not (gemm.prologue.rotation and is_widened)
+
+
 def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:
     """Its loop does not look ahead, so it wants many warps first and large tiles second."""
     wanted_warps, most_k_warps = 12 * sms, 8
@@ -219,6 +225,8 @@ def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:
 
 def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
     """Every plan that can run the product, the default first, and then the expected fastest."""
+    if not can_rotate(gemm):
+        return
     sizes = planning_bucket(gemm.m), gemm.n, gemm.k, sms
     if value_bytes := tile_value_bytes(gemm):
         for plan in _ranked_tiled(value_bytes, *sizes):

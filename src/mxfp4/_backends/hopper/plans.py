@@ -13,7 +13,7 @@ from mxfp4._backends.hopper.launches import (
     operand_macros,
     spread_over,
 )
-from mxfp4._backends.hopper.operands import Schedule, gemm_operands
+from mxfp4._backends.hopper.operands import Members, Schedule, gemm_operands
 from mxfp4._backends.hopper.staging import (
     FRAGMENT_TOKENS,
     K_BLOCK,
@@ -21,7 +21,7 @@ from mxfp4._backends.hopper.staging import (
     Tiles,
 )
 from mxfp4._core.integers import ceil_div, round_up
-from mxfp4._runtime.program import Arguments, Launch, Program
+from mxfp4._runtime.program import Launch, Program
 
 WARPGROUP_THREADS = 128
 WARPGROUP_FEATURES = 64
@@ -149,7 +149,7 @@ class SplitKPlan:
         self,
         name: str,
         gemm: Gemm,
-        operands: Arguments,
+        operands: Members,
         grid: tuple[int, int, int],
         summed_products: int,
         **macros: int | str,

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from mxfp4._backends.enumerators import TYPE_NAMES
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.gpu import TYPE_NAMES
 from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._backends.hopper.launches import WARP, input_macros
 from mxfp4._backends.hopper.operands import STAGED, Schedule, Staging, gemm_operands
@@ -54,7 +54,7 @@ class Tiles:
         return round_up(count * self.bytes, _SWIZZLE_ATOM_BYTES)
 
     def cores(self, gemm: Gemm) -> str:
-        """An enumerator of `Cores`, in wgmma.cuh."""
+        """An enumerator of `Cores`, in ptx/mma.cuh."""
         if self.value_bytes == 1:
             return "kE4m3"
         return TYPE_NAMES[gemm.x.dtype] if gemm.x.format == "unquantized" else "kBf16"
@@ -89,7 +89,7 @@ class Tiles:
         # Ahead of gemm_persistent, a prefetch holds the staging up by more than it saves.
         prefetches = schedule is None and _prefetches_weights(gemm)
         staging = Staging(STAGED, self.tokens, max_scale_ctas, int(prefetches))
-        operands = gemm_operands(gemm, staging, schedule or Schedule())
+        operands = gemm_operands(gemm, staging, schedule)
         launch = Launch(kernel, operands, (max_scale_ctas + ctas, 1, 1), threads, shared_bytes)
 
         max_scales_bytes = ceil_div(gemm.n, WARP_TILE) * _WARP_TILE_MAX_SCALES_BYTES

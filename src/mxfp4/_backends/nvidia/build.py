@@ -1,10 +1,10 @@
 """Turns a CUDA kernel's name and compile-time constants into code on a device."""
 
 import functools
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from mxfp4._runtime import cuda_driver, nvrtc
-from mxfp4._runtime.program import Kernel, macro_options
+from mxfp4._runtime import cuda_driver, nvrtc, structs
+from mxfp4._runtime.program import Kernel, Packing, macro_options
 from mxfp4._runtime.sources import read_kernels
 
 # Without the last flag, every helper function would need its own __device__.
@@ -39,7 +39,13 @@ class NvidiaKernel(Kernel):
         return _sources_in(__package__) | _sources_in(cls.package)
 
     def build(self) -> bytes:
-        return nvrtc.compile_cached(self.sources(), f"{self.name}.cu", self.options)
+        main = f"{self.name}.cu"
+        return nvrtc.compile_cached(
+            structs.with_assertions(self.sources(), main), main, self.options
+        )
+
+    def packing(self, arguments: Any) -> Packing:
+        return structs.packing(self.sources(), self.name, arguments)
 
 
 @functools.cache

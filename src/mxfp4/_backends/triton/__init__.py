@@ -1,28 +1,34 @@
 """The portable back end, for every GPU that has no native one."""
 
 import importlib.util
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 
+from mxfp4._backends.call import Call
+from mxfp4._backends.fields import DENSE, EXPERTS, Fields
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import GpuBackend
-from mxfp4._backends.moe import Moe
-from mxfp4._backends.triton import build, planner, plans
+from mxfp4._backends.triton import build, expert_plans, planner, plans
 from mxfp4._backends.triton.chips import TYPICAL, Chip, chip_of
-from mxfp4._backends.triton.moe import program as moe_program
-from mxfp4._backends.triton.plans import Plan
-from mxfp4._core.format import Rule
+from mxfp4._core.format import Activations, Rule
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._runtime.launcher import Start
 from mxfp4._runtime.program import Launch, Program
+from mxfp4._runtime.sources import digest, read_kernels
 
 _LEAST_CAPABILITY = 80  # for bf16 matrix units
-# The architectures and releases of Triton with which the tests have passed on real hardware.
-_PROVEN = {("sm_90", "3.6.0")}
+# Each `build_identity` with which the tests have passed on real hardware.
+_PROVEN: set[tuple[str, str, str]] = set()
 # Ragged in every dimension, and long enough to go round the loop.
 _TRIAL_SHAPE = 37, 70, 1376
+# Whether each is staged, and whether it splits K.
+_TRIALS = {
+    "mxfp4": {"the fused kernel": (False, False), "the staged kernel with split K": (True, True)},
+    "fp8": {"the staged kernel": (True, False), "the staged kernel with split K": (True, True)},
+    "unquantized": {"the kernel": (False, False), "the kernel with split K": (False, True)},
+}
 
 
 def _triton_version() -> str:
@@ -34,7 +40,7 @@ class Triton(GpuBackend[Chip]):
     layout = SHUFFLED
     status = "run and timed on an H100; emulated for gfx950; only compiled for other GPUs"
     targets: ClassVar = TYPICAL
-    runs_experts = True
+    implements: Mapping[str, Fields] = {"dense": DENSE, **EXPERTS}
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":
@@ -46,22 +52,27 @@ class Triton(GpuBackend[Chip]):
             return f"it needs sm_{_LEAST_CAPABILITY} or later, not {chip.architecture}"
         return None
 
-    def is_proven(self, chip: Chip) -> bool:
-        return (chip.architecture, _triton_version()) in _PROVEN
+    def build_identity(self, device: torch.device) -> tuple[str, ...]:
+        kernels = digest(read_kernels(__package__, ".py"))
+        return self.chip(device).architecture, _triton_version(), kernels
 
-    experts_are_proven = is_proven
+    def is_proven(self, device: torch.device) -> bool:
+        return self.build_identity(device) in _PROVEN
 
-    def chip(self, device: torch.device) -> Chip:
+    def find_chip(self, device: torch.device) -> Chip:
         return chip_of(device)
 
-    def ranked(self, gemm: Gemm, chip: Chip) -> Sequence[Plan]:
-        return planner.ranked(gemm, chip)
+    def ranked(self, call: Call) -> Iterable[Any]:
+        chip = self.chip(call.device)
+        return (
+            expert_plans.ranked(call, chip) if call.has_picks else planner.ranked(call.first, chip)
+        )
 
-    def program(self, gemm: Gemm, plan: Plan, chip: Chip) -> Program:
-        return plan.program(gemm, chip)
-
-    def moe_programs(self, moe: Moe, chip: Chip) -> Iterator[Program]:
-        yield moe_program(moe, chip)
+    def program(self, call: Call, plan: Any) -> Program:
+        program: Program = plan.program(
+            call if call.has_picks else call.first, self.chip(call.device)
+        )
+        return program
 
     def quantize_program(
         self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip
@@ -71,18 +82,15 @@ class Triton(GpuBackend[Chip]):
     def load(self, launches: Iterable[Launch], gpu: int) -> Start:
         return build.load(launches, gpu)
 
-    def trials(self, device: torch.device, chip: Chip) -> Iterator[tuple[str, Gemm, Any]]:
-        w4a4 = Gemm.dense(*_TRIAL_SHAPE, device)
-        w4a8 = Gemm.dense(*_TRIAL_SHAPE, device, activations="fp8")
-        w4a16 = Gemm.dense(*_TRIAL_SHAPE, device, activations="unquantized")
-        for name, gemm, staged, split in (
-            ("the fused kernel", w4a4, False, False),
-            ("the staged kernel with split K", w4a4, True, True),
-            ("the kernels for FP8 activations", w4a8, True, False),
-            ("the kernel for unquantised activations", w4a16, False, False),
-        ):
-            ranked = self.ranked(gemm, chip)
-            yield name, gemm, next(p for p in ranked if (p.staged, p.splits > 1) == (staged, split))
+    def trials(self, device: torch.device, mode: Activations) -> Iterator[tuple[str, Gemm, Any]]:
+        gemm = Gemm.dense(*_TRIAL_SHAPE, device, activations=mode)
+        for name, kind in _TRIALS[mode].items():
+            ranked = self.ranked(Call(gemm))
+            yield (
+                name,
+                gemm,
+                next(plan for plan in ranked if (plan.staged, plan.splits > 1) == kind),
+            )
 
     def environment(self, device: torch.device) -> str:
         return f"{torch.cuda.get_device_name(device)}; Triton {_triton_version()}"

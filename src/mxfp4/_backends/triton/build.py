@@ -11,7 +11,7 @@ import torch
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime.launcher import Start
-from mxfp4._runtime.program import Arguments, Kernel, Launch
+from mxfp4._runtime.program import Kernel, Launch
 
 _MODULES = {
     "quantize": "quantize",
@@ -62,7 +62,7 @@ class TritonKernel(Kernel):
         return "cubin" if self.chip.capability else "hsaco"
 
     def launch(self, grid: tuple[int, int], *values: int | str) -> Launch:
-        return Launch(self, Arguments(values), (*grid, 1), self.warps * self.chip.warp_lanes)
+        return Launch(self, values, (*grid, 1), self.warps * self.chip.warp_lanes)
 
     def build(self) -> bytes:
         code: bytes = self.compile().kernel

@@ -1,6 +1,6 @@
 """The tuning file: JSON, with a list of records for each kind of device.
 
-{"format": "mxfp4-tuning", "version": 2, "devices": {"NVIDIA H100 ...": [record, ...]}}
+{"format": "mxfp4-tuning", "version": 3, "devices": {"NVIDIA H100 ...": [record, ...]}}
 """
 
 import json
@@ -19,8 +19,8 @@ from filelock import FileLock
 from mxfp4._core.format import ACTIVATIONS
 
 _FORMAT = "mxfp4-tuning"
-_VERSION = 2
-# Version 1 differs only in these names of plans' fields, by back end.
+_VERSION = 3
+# Version 2 has no records for experts. Version 1 also names these fields of plans otherwise.
 _RENAMED_FIELDS = {
     "hopper": {"teams": "cta_splits", "shared_factors": "per_token_scales", "strips": "warp_tiles"},
     "gfx950": {
@@ -44,20 +44,27 @@ class TuningFileError(Exception):
 
 @dataclass(frozen=True)
 class Record:
-    """A back end's best plan for one product."""
+    """A back end's best plan for one call."""
 
-    m: int
-    n: int
-    k: int
+    m: int  # tokens
+    n: int  # for experts, 2I
+    k: int  # for experts, H
     dtype: str  # of the activations and the output
     activations: str
     backend: str
     plan: dict[str, Any]
     microseconds: float
+    experts: int = 0  # none for a dense product
+    top_k: int = 1
 
     @property
-    def key(self) -> tuple[int, int, int, str, str, str]:
-        return self.m, self.n, self.k, self.dtype, self.activations, self.backend
+    def weights(self) -> tuple[int, int, int, str, str, str]:
+        """What a call must share with it, whatever its batch is."""
+        return self.experts, self.n, self.k, self.dtype, self.activations, self.backend
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.m, self.top_k, *self.weights
 
 
 Records = dict[str, list[Record]]  # by device
@@ -87,8 +94,8 @@ def _record(entry: dict[str, Any], version: int) -> Record:
     record = Record(**entry)
     for field in fields(record):
         kind: Any = int | float if field.type is float else get_origin(field.type) or field.type
-        if not isinstance(entry[field.name], kind):
-            raise TypeError(f"{field.name} cannot be {entry[field.name]!r}")
+        if not isinstance(value := getattr(record, field.name), kind):
+            raise TypeError(f"{field.name} cannot be {value!r}")
     # No call would ever match such a record, and nothing would say why.
     for name, choices in _CHOICES.items():
         if entry[name] not in choices:

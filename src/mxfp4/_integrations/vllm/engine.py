@@ -9,7 +9,7 @@ import vllm
 from vllm import envs
 from vllm.logger import init_logger
 
-from mxfp4._backends import candidates, moe_candidates
+from mxfp4._backends import candidates
 from mxfp4._core.experts import PackedExperts
 from mxfp4._core.format import Activations
 from mxfp4._core.tensor import PackedWeight
@@ -75,7 +75,7 @@ class Engine:
             notes.append(f"in place of the checkpoint's {_MODES[scheme.activations]}")
         elif scheme.has_other_scales:
             notes.append("with other FP8 activation scales than the checkpoint's")
-        backend = (moe_candidates if has_experts else candidates)(None, device)[0].name
+        backend = candidates(None, device)[0].name
         kind = "expert" if has_experts else "dense"
         return f"{kind} layers ({', '.join(notes)}) on the {backend} back end"
 

@@ -8,9 +8,10 @@ from torch import Tensor
 import mxfp4
 from mxfp4 import leaderboard
 from mxfp4._backends import candidates
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Activations
-from mxfp4._ops.planning import likely_kernels
+from mxfp4._ops.planning import first_choice
 from mxfp4._runtime.builders import fill_cache
 from mxfp4._tools.bench import read_floor
 from mxfp4._tools.bench.clocks import Product
@@ -72,7 +73,7 @@ def _build_ours(
     """Any error is left for the call that meets it."""
     layout = candidates(None, device)[0].layout
     dense = partial(Gemm.dense, device=device, layout=layout, activations=mode, out_dtype=out_dtype)
-    fill_cache(kernel for shape in shapes for kernel in likely_kernels(dense(*shape)))
+    fill_cache(k for shape in shapes for k in first_choice(Call(dense(*shape))).kernels)
     return {}
 
 

@@ -64,7 +64,7 @@ def _dense_calls(mode: Activations, layer: MoeWorkload) -> Entry:
         calls = [
             partial(linear, layer.x.new_ones(rows, k), stack.packed()._rows(expert * n, n))
             for expert, rows in enumerate(layer.ids[:tokens].flatten().bincount().tolist())
-            for stack in (experts._gate_up, experts._down)
+            for stack in (experts._held.gate_up, experts._held.down)
             for _, n, k in [stack.shape]
             if rows
         ]

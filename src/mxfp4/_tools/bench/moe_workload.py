@@ -6,25 +6,21 @@ import torch
 from torch import Tensor
 
 import mxfp4
+from mxfp4._backends.trials import random_weight
 from mxfp4._core.accuracy import MOE_TOLERANCES
-from mxfp4._core.format import BLOCK, Activations
+from mxfp4._core.format import Activations
+from mxfp4._core.layouts import PLAIN
 from mxfp4._tools.bench.entries import Contestant, Setting
 from mxfp4._tools.bench.suites import MOE_LAYERS, MoeShape
 from mxfp4._tools.bench.workload import BaseWorkload, activations_for
 
-_GPT_OSS_GATE = mxfp4.SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0)
 _PEER_TOLERANCE = 2e-2  # peers round to bf16 after every step
 _FP8_PEER_TOLERANCE = 8e-2  # against W4A16, after two roundings to E4M3
-_CODES_DEVIATION = 2.9  # of uniformly random E2M1 values
-_UNIT_SCALE = 127
 
 
 def _random_weights(count: int, n: int, k: int, generator: torch.Generator) -> mxfp4.MXFP4Tensor:
-    """Random bytes, which are far quicker to make than to quantise. Products keep their size."""
-    draw = partial(torch.randint, generator=generator, device=generator.device, dtype=torch.uint8)
-    scale = _UNIT_SCALE - round(torch.tensor(_CODES_DEVIATION * k**0.5).log2().item())
-    scales = draw(scale - 1, scale + 2, (count, n, k // BLOCK))
-    return mxfp4.MXFP4Tensor(draw(0, 256, (count, n, k // 2)), scales)
+    flat = random_weight(count * n, k, PLAIN, generator)
+    return mxfp4.MXFP4Tensor(*(tensor.view(count, n, -1) for tensor in flat))
 
 
 class MoeWorkload(BaseWorkload):
@@ -44,7 +40,7 @@ class MoeWorkload(BaseWorkload):
             else None
             for n, _ in sizes
         ]
-        self.glu = _GPT_OSS_GATE if is_gpt_oss else mxfp4.SwiGLU()
+        self.glu = MOE_LAYERS[name].glu
         # Zipf's law: the expert of rank r is picked in proportion to 1 / r.
         odds = torch.arange(1, count + 1, device=device) ** (-1.0 if routing == "skewed" else 0.0)
         self.ids = torch.multinomial(odds.expand(tokens, -1), top_k, generator=generator)

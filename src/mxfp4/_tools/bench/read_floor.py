@@ -13,9 +13,9 @@ from torch import Tensor
 from mxfp4._backends.cpu import build, threads
 from mxfp4._core.errors import BuildError
 from mxfp4._core.integers import ceil_div
+from mxfp4._core.torch_internals import current_stream
 from mxfp4._runtime import cuda_driver, cxx, nvrtc
-from mxfp4._runtime.program import Arguments, Kernel, Launch, macro_options
-from mxfp4._runtime.torch_internals import current_stream
+from mxfp4._runtime.program import Kernel, Launch, macro_options
 
 WORD_BYTES = 16
 _THREADS = 256
@@ -45,7 +45,7 @@ def _cpu_reader() -> Callable[[Tensor], object]:
     name = "read_floor.cpp"
     files = {**build.sources(), name: (resources.files(__package__) / name).read_text("utf-8")}
     # The widest loads that this CPU has, whichever kernel is being timed.
-    options = build.options(build.supported_kernels()[0])
+    options = build.options(build.fastest_kernel())
     read = cxx.load(cxx.compile_cached(files, name, options)).read_floor
     read.restype = ctypes.c_uint64
     return lambda buffer: read(
@@ -64,7 +64,7 @@ def reader(words: int, device: torch.device) -> Callable[[Tensor], object]:
     kernel = ReadFloorKernel.of(torch.cuda.get_device_capability(device))
     function = cuda_driver.Function(kernel.build(), kernel.name, device.index)
     grid = ceil_div(words, _THREADS * _THREAD_WORDS), 1, 1
-    launch = cuda_driver.launcher([(function, Launch(kernel, Arguments(()), grid, _THREADS))])
+    launch = cuda_driver.launcher([(function, Launch(kernel, (), grid, _THREADS))])
     sink = torch.zeros(1, dtype=torch.int32, device=device)
     return lambda buffer: launch(
         _OPERANDS.pack(buffer.data_ptr(), words, sink.data_ptr()), current_stream(device.index)

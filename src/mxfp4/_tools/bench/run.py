@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._backends import candidates, moe_candidates
+from mxfp4._backends import candidates
 from mxfp4._backends.cpu import Cpu, build
 from mxfp4._core.errors import BuildError
 from mxfp4._core.progress import showing_progress
@@ -83,14 +83,15 @@ def _workloads(
 def _backend_and_kernel(
     name: str | None, device: torch.device, is_moe: bool
 ) -> tuple[str, str | None]:
-    first, *fallbacks = (moe_candidates if is_moe else candidates)(name, device)
+    part = "gate_up" if is_moe else "dense"
+    first, *fallbacks = (each for each in candidates(name, device) if part in each.implements)
     if not isinstance(first, Cpu):
         return first.name, None
     try:
         kernel = build.chosen_kernel()
         build.load(kernel)
     except BuildError:
-        if not fallbacks:
+        if name:
             raise
         return fallbacks[0].name, None
     return first.name, kernel

@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from mxfp4._core.experts import SwiGLU
+
 Shape = tuple[int, int, int]  # (M, N, K)
 
 
@@ -80,6 +82,16 @@ class MoeLayer(NamedTuple):
     hidden: int
     intermediate: int
     is_gpt_oss: bool = False  # with its biases and its gate
+
+    @property
+    def shapes(self) -> tuple[tuple[int, int, int], ...]:
+        """Of gate_up and down."""
+        count, _, hidden, intermediate, _ = self
+        return (count, 2 * intermediate, hidden), (count, hidden, intermediate)
+
+    @property
+    def glu(self) -> SwiGLU:
+        return SwiGLU(alpha=1.702, limit=7.0, up_offset=1.0) if self.is_gpt_oss else SwiGLU()
 
 
 MOE_LAYERS = {

@@ -20,7 +20,7 @@ from mxfp4._tools.bench.entries import BASELINE, Contestant, Setting
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.bench.suites import SUITES, Case, MoeShape, moe_suite
 from mxfp4._tools.cli.arguments import UsageError, add_shapes, check_writable, parse_shapes
-from mxfp4._tools.cli.products import default_device
+from mxfp4._tools.cli.calls import default_device
 
 _STANDARD_OUTPUT = Path("-")
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
@@ -150,7 +150,7 @@ def _check_dram(shapes: Sequence[Case], device: torch.device) -> None:
 def _check_moe(options: argparse.Namespace) -> None:
     if options.plot or options.float32 is not None:
         raise UsageError("--plot and --float32 are for dense products, not for --suite moe")
-    if options.backend and not BACKENDS[options.backend].runs_experts:
+    if options.backend and "gate_up" not in BACKENDS[options.backend].implements:
         raise UsageError(f"--backend {options.backend} has no kernels for experts")
 
 

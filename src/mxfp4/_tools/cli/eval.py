@@ -13,7 +13,7 @@ import mxfp4
 from mxfp4._core.format import ACTIVATIONS, Activations
 from mxfp4._core.progress import showing_progress
 from mxfp4._tools.cli.arguments import UsageError
-from mxfp4._tools.cli.products import DTYPES, default_device
+from mxfp4._tools.cli.calls import DTYPES, default_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,14 +6,15 @@ from dataclasses import asdict
 import torch
 
 import mxfp4
-from mxfp4._backends import BACKENDS, candidates
+from mxfp4._backends import BACKENDS, fastest_layout
 from mxfp4._backends.base import Backend
-from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.call import Call
 from mxfp4._backends.tuning import dispatch, file
 from mxfp4._core.errors import BuildError
+from mxfp4._ops.planning import first_choice
 from mxfp4._runtime import cache
 from mxfp4._tools.bench.run import hardware_name
-from mxfp4._tools.cli import products
+from mxfp4._tools.cli import calls
 from mxfp4._tools.cli.arguments import parse_shapes
 
 
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="MxNxK",
         help="show its plan instead, and where that came from",
     )
-    products.add_arguments(parser)
+    calls.add_arguments(parser, "mxfp4")
 
 
 def _fault(backend: Backend, device: torch.device) -> str | None:
@@ -43,22 +44,22 @@ def _fault(backend: Backend, device: torch.device) -> str | None:
     return None
 
 
-def _show_plan(gemm: Gemm) -> None:
-    backend = dispatch.ordered(candidates(None, gemm.device), gemm)[0]
-    if tuned := dispatch.find(backend, gemm):
-        plan, record = tuned
+def _show_plan(call: Call) -> None:
+    backend, _, plan = first_choice(call)
+    origin = "the built-in planner (untuned)"
+    if tuned := dispatch.find(backend, call):
+        record = tuned.record
         origin = f"{file.location()}, tuned at M = {record.m} ({record.microseconds:.2f} µs)"
-    else:
-        plan, origin = next(iter(backend.plans(gemm))), "the built-in planner (untuned)"
-    print(f"{gemm.m}x{gemm.n}x{gemm.k} on {gemm.device}")
-    print(f"  plan: {products.describe(backend.name, asdict(plan))}")
+    print(f"{calls.label(call)} on {call.device}")
+    print(f"  plan: {calls.describe(backend.name, asdict(plan))}")
     print(f"  from: {origin}")
 
 
 def run(options: argparse.Namespace) -> None:
     if options.shape:
-        for shape in parse_shapes(options.shape):
-            _show_plan(products.gemm_for(shape, options))
+        shapes, device = parse_shapes(options.shape), calls.default_device()
+        for call in calls.of_shapes(shapes, options, device, fastest_layout(device)):
+            _show_plan(call)
         return
     print(f"mxfp4 {mxfp4.__version__}, torch {torch.__version__}")
     print(f"Kernel cache: {cache.directory()}")

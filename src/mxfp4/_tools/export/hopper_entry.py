@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from mxfp4._backends.hopper.build import CTA_SHARED_BYTES
+from mxfp4._core.torch_internals import current_stream
 from mxfp4._runtime.cuda_driver import Function, launcher
 from mxfp4._runtime.launcher import Start
 from mxfp4._runtime.nvrtc import compile_cubin
 from mxfp4._runtime.program import Kernel, Launch
-from mxfp4._runtime.torch_internals import current_stream
 from mxfp4._tools.export.task import ExportedProgram, Inputs, product, run_prepared
 
 # `mxfp4 export` fills these two in.

@@ -64,10 +64,7 @@ class _Copier:
             for node in ast.walk(statement):
                 if isinstance(node, ast.Name) and node.id in module.bindings:
                     self.copy(module, node.id)
-            value = self.values.get(name)
-            self.definitions[statement] = (
-                f"{name} = {value}" if value else module.text_of(statement)
-            )
+            self.definitions[statement] = self.values.get(name) or module.text_of(statement)
 
     def _copy_import(
         self, module: _Module, name: str, statement: ast.Import | ast.ImportFrom
@@ -95,7 +92,7 @@ class _Copier:
 
 
 def inlined(module_name: str, values: Mapping[str, str]) -> str:
-    """A module's source with no import of this package. `values` has new texts for constants."""
+    """A module's source with no import of this package. `values` has new definitions, by name."""
     copier = _Copier(values)
     module = copier.module(module_name)
     for name in module.bindings:

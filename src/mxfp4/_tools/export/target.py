@@ -2,9 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-from mxfp4._backends.gpu import GpuBackend
 
 
 class ExportError(Exception):
@@ -17,7 +14,5 @@ class Target:
     entry: str
     # The value of `SOURCES`: the kernels' files by name.
     sources: Callable[[], Mapping[str, str]]
-    # Its programs become `PLANS`.
-    backend: GpuBackend[Any]
     # In lower case.
     banned_words: tuple[str, ...] = ()

@@ -9,14 +9,14 @@ from torch import Tensor
 from mxfp4._core.format import BLOCK
 from mxfp4._core.integers import round_up
 from mxfp4._core.layouts import SCALE_TILE_BLOCKS, SCALE_TILE_ROWS
-from mxfp4._core.memory import ALIGNMENT, dense
-from mxfp4._runtime.launcher import Loader, bind
-from mxfp4._runtime.program import Arguments, Kernel, Launch, Program
-from mxfp4._runtime.torch_internals import allocator
+from mxfp4._core.memory import dense
+from mxfp4._core.torch_internals import allocator
+from mxfp4._runtime.launcher import Loader, apply_binder
+from mxfp4._runtime.program import Kernel, Launch
 
-# A Program as literals: its launches, and its scratch buffers. Each launch is its kernel's name
-# and options, its arguments, and the rest of its fields.
-ExportedProgram = tuple[list[tuple[Any, ...]], dict[str, int]]
+# A program's launches, and the function that binds them. Each launch is its kernel's name and
+# options, and the fields that follow its arguments.
+ExportedProgram = tuple[list[tuple[Any, ...]], Callable[..., Callable[..., None]]]
 # (A, B, B_q, B_shuffle, B_scale_sh)
 Inputs = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 # Of A, B_shuffle and B_scale_sh.
@@ -53,19 +53,14 @@ def product(
     codes: Tensor,
     scales: Tensor,
 ) -> Product:
-    rows, scratch = checked_plan(plans, a, codes, scales)
-    launches = tuple(
-        Launch(kernel_type(name, options), Arguments(*arguments), *rest)
-        for name, options, arguments, *rest in rows
-    )
-    run = bind(Program(launches, scratch), load, a.device, gpu_of(a), current_queue)
+    rows, binder = checked_plan(plans, a, codes, scales)
+    launches = [Launch(kernel_type(name, options), None, *rest) for name, options, *rest in rows]
+    run = apply_binder(binder, launches, load, a.device, gpu_of(a), current_queue)
     new_out = allocator((len(a), len(codes)), torch.bfloat16, a.device)
-    row_bytes = a.shape[1] * a.itemsize
-    spacing = row_bytes, row_bytes // ALIGNMENT
 
     def multiply(a: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
         out = new_out()
-        run(a.data_ptr(), 0, *spacing, codes.data_ptr(), scales.data_ptr(), 0, out.data_ptr())
+        run(a.data_ptr(), codes.data_ptr(), scales.data_ptr(), out.data_ptr())
         return out
 
     return multiply

@@ -1,4 +1,4 @@
-// The entry points. Each takes a struct of operands.h, at any alignment.
+// The entry points. Each takes a struct of operands.h, and returns false if there was no memory.
 #include "experts/moe.h"
 #include "format/quantize.h"
 #include "products/multiply.h"
@@ -6,12 +6,13 @@
 #pragma GCC visibility push(default)
 extern "C" {
 
-// False if there was no memory.
-bool mxfp4_multiply(const void* operands) { return multiply(load<MultiplyOperands>(operands)); }
+bool mxfp4_multiply(const MultiplyOperands* operands) { return multiply(*operands); }
 
-// The same.
-bool mxfp4_moe(const void* operands) { return moe(load<MoeOperands>(operands)); }
+bool mxfp4_moe(const MoeOperands* operands) { return moe(*operands); }
 
-void mxfp4_quantize(const void* operands) { quantize(load<QuantizeOperands>(operands)); }
+bool mxfp4_quantize(const QuantizeOperands* operands) {
+  quantize(*operands);
+  return true;
+}
 }
 #pragma GCC visibility pop

@@ -1,11 +1,12 @@
-"""The program for a call on experts. Tiles come from the dense planner, and are not tuned."""
+"""The ways to run a call on experts. Tiles come from the dense planner."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 
-from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.moe import Moe
+from mxfp4._backends.call import WEIGHT_OPERANDS, Call
+from mxfp4._backends.gemm import Gemm, Prologue
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.build import TritonKernel
 from mxfp4._backends.triton.chips import Chip
@@ -31,32 +32,39 @@ def _is_sorted(gemm: Gemm) -> bool:
     return next_power_of_two(gemm.m) > most
 
 
-def _plan(gemm: Gemm, chip: Chip) -> Plan:
-    """That of one expert's likely rows against all the experts that are likely to be picked."""
+def _as_multiplied(gemm: Gemm) -> Gemm:
+    """A launch of its own rotates x."""
+    if not gemm.prologue.rotation:
+        return gemm
+    return replace(gemm, x=replace(gemm.x, dtype=rotated_dtype(gemm.x.dtype)), prologue=Prologue())
+
+
+def _plans(gemm: Gemm, chip: Chip) -> list[Plan]:
+    """Those of one expert's likely rows against all the experts that are likely to be picked."""
     share = ceil_div(next_power_of_two(gemm.m), gemm.groups)
     rows = planner.covering_tile(share if _is_sorted(gemm) else 1)
     experts = gemm.groups if _is_sorted(gemm) else min(gemm.groups, _MOST_UNSORTED_PICKS)
     ranked = planner.ranked(replace(gemm, m=rows, n=gemm.n * experts, groups=1), chip)
     staged = gemm.x.format != "unquantized"
     suited = (plan for plan in ranked if plan.splits == 1 and plan.staged == staged)
-    return max(suited, key=lambda plan: plan.tokens)  # the best of the tallest
+    return sorted(suited, key=lambda plan: -plan.tokens)  # the best of the tallest first
 
 
 def _dense_rows(dtype: torch.dtype, buffer: str, k: int) -> Rows:
     return Rows(dtype, buffer, 0, k * dtype.itemsize // ALIGNMENT)
 
 
-def _id_words(moe: Moe) -> int:
-    return moe.ids_dtype.itemsize // _INDEX.itemsize
+def _id_words(call: Call) -> int:
+    return 2 if call.ids_dtype == torch.int64 else 1
 
 
-def _sort(moe: Moe, chip: Chip) -> Program:
-    picks, experts = moe.first.m, moe.first.groups
+def _sort(call: Call, chip: Chip) -> Program:
+    picks, experts = call.first.m, call.first.groups
     pointers = dict.fromkeys(("ids", "order", "starts"), _INDEX)
     kernel = TritonKernel.of(
         "sort_picks", chip, 4, 1, **pointers, EXPERTS=experts, TILE=_SORTED_AT_ONCE
     )
-    launch = kernel.launch((experts, 1), *pointers, picks, _id_words(moe))
+    launch = kernel.launch((experts, 1), *pointers, picks, _id_words(call))
     sizes = {"order": picks * _INDEX.itemsize, "starts": (experts + 1) * _INDEX.itemsize}
     return Program((launch,), sizes)
 
@@ -76,15 +84,15 @@ def _rotate(chip: Chip, m: int, k: int, source: Rows, name: str) -> tuple[Progra
     return Program((launch,), {name: m * k * dtype.itemsize}), _dense_rows(dtype, name, k)
 
 
-def _product(moe: Moe, index: int, chip: Chip, source: str, out: str) -> Program:
-    gemm = moe.products[index]
-    picks_per_row = 1 if index else moe.top_k
+def _product(call: Call, index: int, plan: Plan, chip: Chip, source: str, out: str) -> Program:
+    gemm = call.products[index]
+    picks_per_row = 1 if index else call.top_k
     rows, epilogue = gemm.m // picks_per_row, gemm.epilogue
     program, x = Program((), {}), _dense_rows(gemm.x.dtype, source, gemm.k)
-    if gemm.x.rotation:
+    if gemm.prologue.rotation:
         program, x = _rotate(chip, rows, gemm.k, x, f"rotated_{index}")
-        gemm = replace(gemm, x=replace(gemm.x, rotation=None, dtype=x.dtype))
-    plan, is_sorted, glu = _plan(gemm, chip), _is_sorted(gemm), epilogue.glu or SwiGLU()
+        gemm = _as_multiplied(gemm)
+    is_sorted, glu = _is_sorted(gemm), epilogue.glu or SwiGLU()
     if plan.staged:
         staging, x = stage(gemm, chip, rows, x, f"staged_{index}")
         program = program.then(staging)
@@ -125,44 +133,54 @@ def _product(moe: Moe, index: int, chip: Chip, source: str, out: str) -> Program
     tiles = min(gemm.m, gemm.m // plan.tokens + gemm.groups) if is_sorted else gemm.m
     launch = kernel.launch(
         (tiles * ceil_div(gemm.n, plan.features), 1),
-        *(x.buffer, x.scales, f"codes_{index}", f"scales_{index}", f"bias_{index}", out),
+        *(x.buffer, x.scales, *WEIGHT_OPERANDS[index], out),
         *(("ids", "order", "starts") if is_sorted else ("ids", 0, 0)),
-        *(gemm.m, _id_words(moe), picks_per_row, x.row_vectors),
+        *(gemm.m, _id_words(call), picks_per_row, x.row_vectors),
     )
     return program.then(Program((launch,), {}))
 
 
-def _sum(moe: Moe, chip: Chip, source: str) -> Program:
-    assert moe.routing_dtype
-    hidden = moe.first.k
+def _sum(call: Call, chip: Chip, source: str) -> Program:
+    assert call.routing_dtype
+    hidden = call.first.k
     kernel = TritonKernel.of(
         "sum_picks",
         chip,
         warps=2,
         outputs=torch.float32,
         ids=_INDEX,
-        weights=moe.routing_dtype,
-        out=moe.first.x.dtype,
+        weights=call.routing_dtype,
+        out=call.first.x.dtype,
         N=hidden,
-        EXPERTS=moe.first.groups,
+        EXPERTS=call.first.groups,
         FEATURES=_ADDED_FEATURES,
     )
-    grid = moe.tokens * ceil_div(hidden, _ADDED_FEATURES), 1
-    values = source, "ids", "routing_weights", "out", moe.tokens, moe.top_k, _id_words(moe)
+    grid = call.tokens * ceil_div(hidden, _ADDED_FEATURES), 1
+    values = source, "ids", "routing_weights", "out", call.tokens, call.top_k, _id_words(call)
     return Program((kernel.launch(grid, *values),), {})
 
 
-def program(moe: Moe, chip: Chip) -> Program:
-    start = _sort(moe, chip) if _is_sorted(moe.first) else Program((), {})
-    if not (down := moe.second):
-        return start.then(_product(moe, 0, chip, "x", "out"))
-    between = {
-        "gated": down.m * down.k * down.x.dtype.itemsize,
-        "outputs": down.m * down.n * torch.float32.itemsize,
-    }
-    return (
-        start.then(Program((), between))
-        .then(_product(moe, 0, chip, "x", "gated"))
-        .then(_product(moe, 1, chip, "gated", "outputs"))
-        .then(_sum(moe, chip, "outputs"))
-    )
+@dataclass(frozen=True)
+class ExpertPlan:
+    first: Plan
+    second: Plan | None = None
+
+    def program(self, call: Call, chip: Chip) -> Program:
+        start = _sort(call, chip) if _is_sorted(call.first) else Program((), {})
+        if not ((down := call.second) and self.second):
+            return start.then(_product(call, 0, self.first, chip, "x", "out"))
+        between = {
+            "gated": down.m * down.k * down.x.dtype.itemsize,
+            "outputs": down.m * down.n * torch.float32.itemsize,
+        }
+        return (
+            start.then(Program((), between))
+            .then(_product(call, 0, self.first, chip, "x", "gated"))
+            .then(_product(call, 1, self.second, chip, "gated", "outputs"))
+            .then(_sum(call, chip, "outputs"))
+        )
+
+
+def ranked(call: Call, chip: Chip) -> Iterator[ExpertPlan]:
+    """Each product's best plan, then each one's second best, and so on."""
+    return map(ExpertPlan, *(_plans(_as_multiplied(gemm), chip) for gemm in call.products))

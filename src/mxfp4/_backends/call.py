@@ -1,0 +1,129 @@
+"""The description of a call, dense or on experts. It is all that a back end is told when it plans.
+
+    dense      x [M, K] -> first -> out [M, N]
+    grouped    x [T, K] -> first -> out [T * top_k, N], in float32
+    experts    x [T, H] -> first -> gate -> [T * top_k, I] -> second -> weighted sum -> out [T, H]
+
+A *pick* is one token's choice of one expert, and pick j of token t is number t * top_k + j. The
+last two kinds have a row for each pick, which they multiply by that pick's expert. A pick whose id
+is outside [0, E) is skipped. It adds nothing to a sum, and its grouped output is not written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxfp4._backends.gemm import Epilogue, Gemm
+from mxfp4._core.experts import ExpertWeights, Stack, SwiGLU
+from mxfp4._core.format import Activations, Rule
+from mxfp4._core.layouts import LAYOUTS
+
+# What each product calls its weight's codes and scales, and its bias.
+WEIGHT_OPERANDS = ("codes", "scales", "bias"), ("second_codes", "second_scales", "second_bias")
+# The operands with a row for each token.
+TOKEN_OPERANDS = "x", "x_scales", "ids", "routing_weights"
+OPERANDS = *TOKEN_OPERANDS, *WEIGHT_OPERANDS[0], *WEIGHT_OPERANDS[1]
+
+# Takes the tensors that `Call.operands` names, and `out`. All are contiguous, unless x
+# `is_strided`. `out` is 16-byte aligned, and overlaps no other.
+Run = Callable[[Sequence[Tensor], Tensor], None]
+
+
+@dataclass(frozen=True)
+class Call:
+    first: Gemm
+    second: Gemm | None = None
+    top_k: int = 1
+    ids_dtype: torch.dtype | None = None  # None for a dense call
+    routing_dtype: torch.dtype | None = None  # of the routing weights, with `second`
+
+    def __post_init__(self) -> None:
+        if self.second and not (self.first.epilogue.glu and self.ids_dtype and self.routing_dtype):
+            raise ValueError("a second product needs a gate, ids and routing weights")
+
+    @classmethod
+    def grouped(
+        cls,
+        stack: Stack,
+        device: torch.device,
+        tokens: int,
+        top_k: int,
+        dtype: torch.dtype,
+        activations: Activations,
+        rule: Rule = "even",
+        ids_dtype: torch.dtype = torch.int64,
+    ) -> Call:
+        groups, n, k = stack.shape
+        gemm = Gemm.dense(
+            tokens * top_k,
+            n,
+            k,
+            device,
+            LAYOUTS[stack.layout],
+            dtype,
+            activations,
+            rule=rule,
+            rotation=stack.rotation,
+            bias_dtype=None if stack.bias is None else stack.bias.dtype,
+            out_dtype=torch.float32,
+        )
+        return cls(replace(gemm, groups=groups), None, top_k, ids_dtype)
+
+    @classmethod
+    def experts(
+        cls, experts: ExpertWeights, *options: Any, routing_dtype: torch.dtype = torch.float32
+    ) -> Call:
+        """`options` are those of `grouped`."""
+        gate_up, down, interleaved, glu = experts
+        assert isinstance(glu, SwiGLU)
+        call, second = cls.grouped(gate_up, *options), cls.grouped(down, *options).first
+        gate = Epilogue(second.x.dtype, call.first.epilogue.bias_dtype, False, glu, not interleaved)
+        first = replace(call.first, epilogue=gate)
+        return replace(call, first=first, second=second, routing_dtype=routing_dtype)
+
+    @property
+    def products(self) -> tuple[Gemm, ...]:
+        return (self.first, self.second) if self.second else (self.first,)
+
+    @property
+    def has_picks(self) -> bool:
+        return self.ids_dtype is not None
+
+    @property
+    def device(self) -> torch.device:
+        return self.first.device
+
+    @property
+    def tokens(self) -> int:
+        return self.first.m // self.top_k
+
+    @property
+    def out_shape(self) -> tuple[int, int]:
+        return (self.tokens, self.second.n) if self.second else (self.first.m, self.first.n)
+
+    @property
+    def out_dtype(self) -> torch.dtype:
+        return self.first.epilogue.out_dtype
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.first.m, self.first.n, self.first.k)
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        """The names of the tensors that it takes, in the order of `OPERANDS`."""
+        has = True, not self.first.x.is_float, self.has_picks, self.routing_dtype
+        names = [name for name, is_there in zip(TOKEN_OPERANDS, has, strict=True) if is_there]
+        for (codes, scales, bias), gemm in zip(WEIGHT_OPERANDS, self.products, strict=False):
+            names += (codes, scales, bias) if gemm.epilogue.bias_dtype else (codes, scales)
+        return tuple(names)
+
+    def with_tokens(self, tokens: int, top_k: int | None = None) -> Call:
+        top_k = top_k or self.top_k
+        first, *second = (replace(gemm, m=tokens * top_k) for gemm in self.products)
+        return replace(self, first=first, second=second[0] if second else None, top_k=top_k)

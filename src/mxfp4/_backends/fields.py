@@ -1,0 +1,66 @@
+"""Which fields of a call's description a back end implements.
+
+A back end lists them, and is offered no call that sets any other. So a new field or value is
+declined everywhere until a back end names it.
+"""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from mxfp4._backends.call import Call
+from mxfp4._backends.gemm import FP4, Epilogue, Operand, Prologue
+from mxfp4._core.format import FLOAT_DTYPES
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._core.rotation import HADAMARD
+
+# The values that a field may have besides its default, or None for any.
+Fields = Mapping[str, Collection[object] | None]
+
+_PRODUCT: Fields = {
+    **dict.fromkeys(("m", "n", "k", "device", "x.rule")),
+    "x.dtype": FLOAT_DTYPES,
+    "x.format": ("mxfp4", "fp8", "unquantized"),
+    "weight.dtype": (FP4,),
+    "weight.format": ("mxfp4",),
+    "weight.layout": (SHUFFLED,),
+    "epilogue.out_dtype": FLOAT_DTYPES,
+}
+_BIAS: Fields = {"epilogue.bias_dtype": FLOAT_DTYPES}
+ROTATION: Fields = {"prologue.rotation": (HADAMARD,)}
+
+DENSE: Fields = {
+    **_PRODUCT,
+    **_BIAS,
+    "x.dtype": (*FLOAT_DTYPES, FP4),
+    **dict.fromkeys(("x.is_strided", "epilogue.is_partial")),
+}
+_GROUPED: Fields = {**_PRODUCT, **ROTATION, **dict.fromkeys(("groups", "top_k", "ids_dtype"))}
+_DOWN: Fields = {**_GROUPED, **_BIAS, "routing_dtype": FLOAT_DTYPES}
+# By the part that a product plays in its call, as `Backend.implements` is.
+EXPERTS: Mapping[str, Fields] = {
+    "grouped": _GROUPED,
+    "gate_up": {**_DOWN, **dict.fromkeys(("epilogue.glu", "epilogue.bias_is_halves"))},
+    "down": _DOWN,
+}
+
+
+def _settings(description: Any, prefix: str = "") -> Iterator[tuple[str, object]]:
+    """The fields that are not at their defaults, with dotted names."""
+    for field in dataclasses.fields(description):
+        value = getattr(description, field.name)
+        if isinstance(value, Operand | Prologue | Epilogue):
+            yield from _settings(value, f"{prefix}{field.name}.")
+        elif field.name not in ("first", "second") and value != field.default:
+            yield prefix + field.name, value
+
+
+def unimplemented(call: Call, implements: Mapping[str, Fields]) -> str | None:
+    """The first setting that `implements` lacks, in words."""
+    parts = ("gate_up", "down") if call.second else ("grouped" if call.has_picks else "dense",)
+    for part, gemm in zip(parts, call.products, strict=True):
+        for name, value in (*_settings(gemm), *_settings(call)):
+            allowed = implements.get(part, {}).get(name, ())
+            if allowed is not None and value not in allowed:
+                return f"a {part} product with {name} = {value}"
+    return None

@@ -1,0 +1,86 @@
+"""Decides which calls may hand a kernel the addresses of their tensors.
+
+    every operand is plain memory, and nothing is watching   ->  directly to the kernel
+    a tracer, mode or transform would have to see the call,
+      a gradient is wanted,
+      or an operand's memory does not hold its values        ->  through the torch operator
+    any other kind of tensor, or one whose memory is gone    ->  refused
+
+Deciding costs more than a launch, so `are_alike` lets later calls like the first skip it.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from mxfp4._core import torch_internals as internals
+from mxfp4._core.memory import check_memory, extent, is_wrapper
+from mxfp4._ops.checks import wants_gradient
+
+_WATCHERS = (
+    internals.dispatch_key("Python"),  # dispatch modes, and fake tensors
+    internals.dispatch_key("PreDispatch"),  # torch.export, and make_fx before autograd
+)
+# A call for which torch's dispatcher has one of these keys must pass through it.
+_DISPATCHED_KEYS = (
+    *_WATCHERS,
+    internals.dispatch_key("Tracer"),  # torch.jit.trace
+    internals.dispatch_key("FuncTorchDynamicLayerFrontMode"),  # torch.func
+    internals.dispatch_key("Functionalize"),
+    internals.dispatch_key("Negative"),  # the memory holds the values' negatives
+    internals.dispatch_key("ZeroTensor"),
+)
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
+
+
+def needs_operator(tensors: Mapping[str, object]) -> bool:
+    """Whether a call must go through the operator. Raises if it can take neither route.
+
+    What is no tensor at all is left to the argument checks.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    keys = internals.included_dispatch_keys()
+    is_watched = any(map(keys.has, _WATCHERS))
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            continue
+        foreign = is_wrapper(tensor) and not is_watched and not internals.is_fake(tensor)
+        if foreign or tensor.is_nested or tensor.layout != torch.strided:
+            raise TypeError(
+                f"{name} must be an ordinary dense tensor, not a nested, sparse or wrapped one "
+                f"({type(tensor).__name__}, {tensor.layout}); convert it first"
+            )
+        check_memory(name, tensor)
+        if internals.is_in_forward_mode() and _has_tangent(tensor):
+            raise ValueError(f"{name} has a tangent, but mxfp4 has no forward mode; detach it")
+        keys |= internals.dispatch_keys(tensor)
+    keys -= internals.excluded_dispatch_keys()
+    return any(map(keys.has, _DISPATCHED_KEYS)) or any(map(wants_gradient, tensors.values()))
+
+
+def are_alike(tensors: Mapping[str, Tensor]) -> tuple[str, dict[str, Any]]:
+    """A test that variables of these names can go directly to a kernel, because these tensors have.
+
+    It is a Python expression, with its globals. It compares classes, types, devices, sizes, strides
+    and dispatch keys, the thread's included.
+    """
+    conditions = [
+        f"guard({', '.join(tensors)})",
+        f"not (count_modes() or {internals.IS_IN_FORWARD_MODE})",  # which the guard is blind to
+        *(f"len({name}.untyped_storage()) >= {extent(t)}" for name, t in tensors.items()),
+    ]
+    if any(tensor.requires_grad for tensor in tensors.values()):
+        conditions.append("not is_grad_enabled()")
+    return " and ".join(conditions), {
+        "guard": internals.tensor_guard(*tensors.values()),
+        "count_modes": internals.count_dispatch_modes,
+        "forward_ad": forward_ad,
+        "is_grad_enabled": torch.is_grad_enabled,
+    }
