@@ -21,7 +21,7 @@ import transformers
 from safetensors.torch import save_file
 
 import mxfp4
-from mxfp4._integrations.transformers.hub import locate
+from mxfp4._integrations.transformers.source.hub import locate
 from mxfp4._tools.cli import main as command
 
 

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 import mxfp4
-from mxfp4._integrations.transformers.evaluation import Scores, next_token_logits, score
+from mxfp4._integrations.transformers.scoring import Scores, next_token_logits, score
 from mxfp4._integrations.transformers.texts import Text
 
 MODES: dict[str, dict[str, Any]] = {

@@ -49,9 +49,9 @@ def from_pretrained(
         activations: a mode for every MXFP4 layer, in place of the checkpoint's.
         transformers_arguments: for transformers' `from_pretrained`, such as `device_map`.
     """
-    from mxfp4._integrations.transformers.hub import DOWNLOAD_OPTIONS, locate
-    from mxfp4._integrations.transformers.pretrained import load_model
+    from mxfp4._integrations.transformers.loading.pretrained import load_model
     from mxfp4._integrations.transformers.source import Source
+    from mxfp4._integrations.transformers.source.hub import DOWNLOAD_OPTIONS, locate
 
     arguments, device = transformers_arguments, torch.device(device)
     chosen = arguments.pop("torch_dtype", None) if dtype is None else dtype
@@ -78,6 +78,6 @@ def patch_transformers() -> None:
 
     That holds for its `from_pretrained` and `pipeline`, and so for whatever calls them.
     """
-    from mxfp4._integrations.transformers.opt_in import patch
+    from mxfp4._integrations.transformers.loading.opt_in import patch
 
     patch()

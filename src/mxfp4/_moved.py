@@ -16,7 +16,7 @@ from mxfp4._ops.quantize import pack, quantize
 
 # Each private name that a pickle may hold, and where it is today.
 _HOMES = {
-    "AbsentTower": "_integrations.transformers.source:AbsentTower",
+    "AbsentTower": "_integrations.transformers.source.model:AbsentTower",
     "CalibratedReport": "_calibration.result:CalibratedReport",
     "Checkpoint": "_checkpoints.checkpoint:Checkpoint",
     "ModuleGate": "_layers.float_experts:ModuleGate",
@@ -29,8 +29,8 @@ _HOMES = {
     "_DefaultPatterns": "_layers.selection:_DefaultPatterns",
     "_DefaultSkip": "_layers.selection:_DefaultSkip",
     "_FollowTensors": "_moved:_FollowTensors",
-    "_Quantize": "_integrations.transformers.quantizer:_Quantize",
-    "_Quantizer": "_integrations.transformers.quantizer:_Quantizer",
+    "_Quantize": "_integrations.transformers.loading.quantizer:_Quantize",
+    "_Quantizer": "_integrations.transformers.loading.quantizer:_Quantizer",
     "_RowShard": "_layers.parallel:_RowShard",
     "_read_codes": "_checkpoints.gguf_file:_read_codes",
     "_read_other": "_checkpoints.gguf_file:_read_other",

@@ -29,7 +29,7 @@ from tests.models.checkpoints import (
 )
 from tests.models.hugging_face import Auto, assert_near, assert_same_model, logits
 
-conversion = pytest.importorskip("mxfp4._integrations.transformers.conversion")
+conversion = pytest.importorskip("mxfp4._integrations.transformers.converting.conversion")
 quantized = partial(hugging_face.quantized, activations="unquantized")
 
 
@@ -390,7 +390,7 @@ def test_a_failure_at_the_last_rename_restores_the_old_model(source, out, refuse
 PAUSES_AFTER_A_SHARD = """
 import sys
 from mxfp4._tools.cli import main
-from mxfp4._integrations.transformers import conversion
+from mxfp4._integrations.transformers.converting import conversion
 
 def save_and_pause(*arguments, save=conversion.save_file, **options):
     save(*arguments, **options)

@@ -11,7 +11,9 @@ from mxfp4.nn._model import quantize_model
 _holder.WeightHolder._guard_libraries = _guard_libraries
 
 if TYPE_CHECKING:
-    from mxfp4._integrations.transformers.quantizer import TransformersConfig as TransformersConfig
+    from mxfp4._integrations.transformers.loading.quantizer import (
+        TransformersConfig as TransformersConfig,
+    )
     from mxfp4._layers.parallel import ColwiseParallel, RowwiseParallel
 else:
 
@@ -22,7 +24,7 @@ else:
 
             return getattr(parallel, name)
         if name == "TransformersConfig":
-            from mxfp4._integrations.transformers import quantizer
+            from mxfp4._integrations.transformers.loading import quantizer
 
             return quantizer.TransformersConfig
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

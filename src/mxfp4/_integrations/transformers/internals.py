@@ -1,5 +1,8 @@
 """The parts of transformers that it does not promise to keep. Importing this checks them."""
 
+import copy
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import transformers
@@ -8,6 +11,7 @@ from torch import Tensor
 from mxfp4._core import interfaces
 
 _LOADING = "transformers.core_model_loading"
+_MODEL = "transformers:PreTrainedModel"
 _QUANTIZER = "transformers.quantizers.base:HfQuantizer"
 _REGISTRY = "transformers.quantizers.auto"
 
@@ -16,11 +20,24 @@ interfaces.require(
     "5.16 to 5.27",
     {
         "transformers.conversion_mapping:get_model_conversion_mapping": "model",
-        "transformers:PreTrainedModel._keys_to_ignore_on_load_unexpected": "",
+        f"{_MODEL}._keys_to_ignore_on_load_missing": "",
+        f"{_MODEL}._keys_to_ignore_on_load_unexpected": "",
+        f"{_MODEL}.get_expanded_tied_weights_keys": "self",  # it fills all_tied_weights_keys
+        # mxfp4._layers, which works without transformers, reads these from a model that has them.
+        f"{_MODEL}._keep_in_fp32_modules": "",
+        f"{_MODEL}._keep_in_fp32_modules_strict": "",
         f"{_LOADING}:ConversionOps.convert": "self input_dict",
         f"{_LOADING}:PrefixChange": "",
+        f"{_LOADING}:Transpose": "",
+        f"{_LOADING}:WeightConverter.add_tensor": "self target_key source_key source_pattern",
+        f"{_LOADING}:WeightConverter.convert": "self layer_name model config",
+        f"{_LOADING}:WeightConverter.operations": "",
+        f"{_LOADING}:WeightConverter.source_patterns": "",
+        f"{_LOADING}:WeightConverter.target_patterns": "",
         f"{_LOADING}:WeightConverter.rename_source_key": "self source_key",
         f"{_LOADING}:WeightConverter.reverse_transform": "self",
+        f"{_LOADING}:WeightRenaming.was_used": "self",
+        f"{_LOADING}:dot_natural_key": "",
         f"{_LOADING}:rename_source_key": "source_key weight_renamings weight_converters",
         f"{_REGISTRY}:AUTO_QUANTIZATION_CONFIG_MAPPING": "",
         f"{_REGISTRY}:register_quantization_config": "method",
@@ -39,7 +56,15 @@ interfaces.require(
 
 # ruff: noqa: E402 (the check comes first, so that a missing name gets its message)
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import ConversionOps, PrefixChange, rename_source_key
+from transformers.core_model_loading import (
+    ConversionOps,
+    PrefixChange,
+    Transpose,
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
 from transformers.quantizers.auto import (
     AUTO_QUANTIZATION_CONFIG_MAPPING,
     register_quantization_config,
@@ -53,11 +78,64 @@ __all__ = [
     "ConversionOps",
     "HfQuantizer",
     "QuantizationConfigMixin",
+    "dot_natural_key",
     "get_model_conversion_mapping",
     "register_quantization_config",
     "register_quantizer",
     "rename_source_key",
 ]
+
+
+def renamings_in(steps: Iterable[Any]) -> list[Any]:
+    return [step for step in steps if isinstance(step, WeightRenaming)]
+
+
+def converters_in(steps: Iterable[Any]) -> list[Any]:
+    """The steps that merge, split or rearrange tensors as they load."""
+    return [step for step in steps if isinstance(step, WeightConverter)]
+
+
+def used(steps: Iterable[Any]) -> list[Any]:
+    """Those that have matched a tensor's name."""
+    return [step for step in steps if step.was_used()]
+
+
+def reverse(step: Any) -> Any:
+    return copy.deepcopy(step).reverse_transform()  # which rewrites its own step's patterns
+
+
+def transposes(converter: Any) -> bool:
+    return any(isinstance(operation, Transpose) for operation in converter.operations)
+
+
+def run_converter(
+    model: Any, converter: Any, first: str, inputs: Sequence[tuple[str, str, Tensor]]
+) -> dict[str, Tensor]:
+    """The parameters that it makes, of which `first` is one.
+
+    Each input has the source pattern that it matched, its stored name and its values.
+    """
+    converter = copy.deepcopy(converter)
+    for pattern, name, tensor in inputs:
+        converter.add_tensor(first, name, pattern, partial(Tensor.detach, tensor))
+    results = converter.convert(first, model=model, config=model.config)
+    return {name: each[0] if isinstance(each, list) else each for name, each in results.items()}
+
+
+def ties(model: Any) -> dict[str, str]:
+    """For each parameter that loading will tie, its original. Deleting an entry prevents that."""
+    tied: dict[str, str] = model.all_tied_weights_keys
+    return tied
+
+
+def may_be_missing(model: Any) -> Iterable[str]:
+    """Patterns of the parameters that a checkpoint need not have."""
+    return model._keys_to_ignore_on_load_missing or ()
+
+
+def may_be_unexpected(model: Any) -> Iterable[str]:
+    """Patterns of the tensors that a checkpoint may have, although the model lacks them."""
+    return model._keys_to_ignore_on_load_unexpected or ()
 
 
 def steps_to_undo(model: Any) -> list[Any]:

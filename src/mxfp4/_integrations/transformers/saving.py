@@ -1,6 +1,5 @@
 """Makes `save_pretrained` write what compressed-tensors and vLLM read."""
 
-import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,12 +12,14 @@ from mxfp4._integrations.quantized_models import forget
 from mxfp4._integrations.transformers.internals import (
     HfQuantizer,
     QuantizationConfigMixin,
+    converters_in,
     get_model_conversion_mapping,
     rename_source_key,
+    renamings_in,
+    reverse,
     set_steps_to_undo,
     steps_to_undo,
 )
-from mxfp4._integrations.transformers.supplies import converters_in, renamings_in
 from mxfp4._layers import adapters, state
 from mxfp4._layers.experts import Experts
 from mxfp4._layers.float_experts import GATE_UP
@@ -33,16 +34,12 @@ def _layers(model: Any, kind: Any) -> dict[str, Any]:
     return {name: module for name, module in model.named_modules() if isinstance(module, kind)}
 
 
-def _reverse(step: Any) -> Any:
-    return copy.deepcopy(step).reverse_transform()  # which rewrites its own step's patterns
-
-
 class StoredForm:
     """How a quantised model is stored. `steps` are those of transformers' that a save undoes."""
 
     def __init__(self, model: Any, steps: Sequence[Any]) -> None:
         self._model = model
-        self._undo = [_reverse(step) for step in reversed(renamings_in(steps))]
+        self._undo = [reverse(step) for step in reversed(renamings_in(steps))]
         self._converters = converters_in(get_model_conversion_mapping(model))
         self._linears, self.experts = _layers(model, Linear), _layers(model, Experts)
         # Neither transformers nor vLLM reads gpt-oss's experts as compressed-tensors has them.
@@ -118,7 +115,7 @@ class Saver(HfQuantizer):
 def _keep_layers_apart(model: Any, steps: list[Any]) -> None:
     """A layer that was split from a fused one may now differ from its fellows in form."""
     keys = [f"{name}.{key}" for name in _layers(model, Linear) for key in ("weight", state.CODES)]
-    undo = {step: _reverse(step) for step in converters_in(steps)}
+    undo = {step: reverse(step) for step in converters_in(steps)}
     fusing = [s for s, back in undo.items() if any(back.rename_source_key(k)[1] for k in keys)]
     if fusing:
         set_steps_to_undo(model, [step for step in steps if step not in fusing])

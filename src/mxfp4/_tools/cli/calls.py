@@ -44,9 +44,9 @@ def of_model(
 ) -> dict[Call, int]:
     """As `largest_calls_of` has them."""
     extras.require("transformers", "--model")
-    from mxfp4._integrations.transformers.hub import locate
-    from mxfp4._integrations.transformers.products import largest_calls_of
+    from mxfp4._integrations.transformers.loading.products import largest_calls_of
     from mxfp4._integrations.transformers.source import Source
+    from mxfp4._integrations.transformers.source.hub import locate
 
     source, dtype = Source(locate(options.model, None)), DTYPES.get(options.dtype)
     return dict(largest_calls_of(source, device, layout, most_tokens, dtype, options.activations))

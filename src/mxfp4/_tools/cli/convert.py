@@ -54,10 +54,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from mxfp4._integrations.transformers.conversion import Options, convert
-    from mxfp4._integrations.transformers.destination import check_name
-    from mxfp4._integrations.transformers.hub import locate
+    from mxfp4._integrations.transformers.converting.conversion import Options, convert
+    from mxfp4._integrations.transformers.converting.destination import check_name
     from mxfp4._integrations.transformers.source import Source
+    from mxfp4._integrations.transformers.source.hub import locate
     from mxfp4._integrations.transformers.texts import Text
 
     tokens = options.calibration_tokens

@@ -50,8 +50,8 @@ def _device(name: str | None) -> torch.device:
 
 
 def _open(folder: Path, options: argparse.Namespace, activations: Activations | None) -> Any:
-    from mxfp4._integrations.transformers.floats import load_float_model
     from mxfp4._integrations.transformers.source import Source
+    from mxfp4._integrations.transformers.source.floats import load_float_model
 
     source, device, dtype = Source(folder), _device(options.device), DTYPES.get(options.dtype)
     if not source.skeleton.can_generate() or source.skeleton.config.is_encoder_decoder:
@@ -66,8 +66,8 @@ def _open(folder: Path, options: argparse.Namespace, activations: Activations | 
 
 def run(options: argparse.Namespace) -> None:
     from mxfp4._integrations.transformers import texts
-    from mxfp4._integrations.transformers.evaluation import next_token_logits, score
-    from mxfp4._integrations.transformers.hub import locate
+    from mxfp4._integrations.transformers.scoring import next_token_logits, score
+    from mxfp4._integrations.transformers.source.hub import locate
 
     if options.windows < 1 or (options.length is not None and options.length < 2):
         raise UsageError("it takes at least one window of two tokens")

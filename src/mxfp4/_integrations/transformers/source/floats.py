@@ -6,8 +6,8 @@ import torch
 
 from mxfp4._checkpoints.files import FLOAT_TYPES, CheckpointError, Stored
 from mxfp4._checkpoints.rotations import Rotations
-from mxfp4._integrations.transformers.config import read_config
-from mxfp4._integrations.transformers.source import Source
+from mxfp4._integrations.transformers.source.config import read_config
+from mxfp4._integrations.transformers.source.model import Source
 
 
 def float_tensors(source: Source) -> list[Stored]:
@@ -26,19 +26,19 @@ def float_tensors(source: Source) -> list[Stored]:
             "its quantization_config says that the weights are rotated; use the original, or "
             "delete that entry if it is left over from another model",
         )
-    for name, supply in source.supplies.items():
-        for entry in supply.entries if source.supplies.state[name].is_floating_point() else ():
+    for name, stored in source.parameters.items():
+        for entry in stored.entries if source.parameters.state[name].is_floating_point() else ():
             # transformers would cast codes to floats without a word.
             if isinstance(entry, Stored) and entry.dtype not in FLOAT_TYPES:
                 raise CheckpointError(entry.file, f"{entry} is not stored as plain floats")
-    for entry in source.supplies.strays:
-        source.check_stray(entry)
+    for entry in source.parameters.unexpected:
+        source.check_unexpected(entry)
     return [entry for entry in source.entries.values() if isinstance(entry, Stored)]
 
 
 def load_float_model(source: Source, dtype: torch.dtype | None = None) -> Any:
     """On the CPU. transformers is not handed the folder, so it reads no pickle and runs no code."""
-    unused = {entry.name for entry in source.supplies.strays}
+    unused = {entry.name for entry in source.parameters.unexpected}
     needed = [entry for entry in float_tensors(source) if entry.name not in unused]
     model = type(source.skeleton).from_pretrained(
         None,

@@ -11,7 +11,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from mxfp4._checkpoints.files import CONFIG, CheckpointError, user_path
 from mxfp4._checkpoints.shards import INDEX
-from mxfp4._integrations.transformers.companions import companions
+from mxfp4._integrations.transformers.source.companions import companions
 
 DOWNLOAD_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mxfp4._checkpoints.files import user_path
 from mxfp4._core.text import one_line, printable
-from mxfp4._integrations.transformers.records import FORMS, Document, as_document, as_turn
+from mxfp4._integrations.transformers.texts.records import FORMS, Document, as_document, as_turn
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _STARTS_AS_JSON = re.compile(rb'(\[\s*){0,2}\{\s*"[^"\n]*"\s*:')

@@ -16,9 +16,10 @@ from mxfp4._checkpoints.files import CheckpointError, Entry, Stored, layer_of
 from mxfp4._core.experts import separate
 from mxfp4._core.format import NAN_SCALE
 from mxfp4._core.tensor import MXFP4Tensor
+from mxfp4._integrations.transformers import internals
 from mxfp4._integrations.transformers.saving import StoredForm
 from mxfp4._integrations.transformers.source import Source
-from mxfp4._integrations.transformers.supplies import Supply
+from mxfp4._integrations.transformers.source.parameters import StoredParameter
 from mxfp4._layers import state
 from mxfp4._layers.float_experts import GATE_UP, TENSORS, is_interleaved
 from mxfp4._layers.replacement import (
@@ -38,17 +39,17 @@ def _is_stored_apart(source: Source, layer: str, kept: set[str]) -> bool:
     """`kept` names the stored tensors that some parameter needs as floats."""
     module = source.skeleton.get_submodule(layer)
     return all(
-        supply is not None
-        and kept.isdisjoint(entry.name for entry in supply.entries)
-        and (_keeps_its_names(supply) or is_experts(module))
-        for supply in (source.supplies.get(f"{layer}.{name}") for name in weight_names(module))
+        stored is not None
+        and kept.isdisjoint(entry.name for entry in stored.entries)
+        and (_keeps_its_names(stored) or is_experts(module))
+        for stored in (source.parameters.get(f"{layer}.{name}") for name in weight_names(module))
     )
 
 
-def _keeps_its_names(supply: Supply) -> bool:
+def _keeps_its_names(stored: StoredParameter) -> bool:
     """Whether its tensors are linear layers' weights, which can each be quantised where it is."""
-    are_layers = all(len(e.shape) == 2 and e.name.endswith(".weight") for e in supply.entries)
-    return are_layers and supply.keeps_rows
+    are_layers = all(len(e.shape) == 2 and e.name.endswith(".weight") for e in stored.entries)
+    return are_layers and stored.keeps_rows
 
 
 def choose(source: Source, skip: list[str]) -> Report:
@@ -59,7 +60,7 @@ def choose(source: Source, skip: list[str]) -> Report:
         for name in weight_names(model.get_submodule(layer))
     }
     kept = {
-        e.name for name, each in source.supplies.items() if name not in ours for e in each.entries
+        e.name for name, each in source.parameters.items() if name not in ours for e in each.entries
     }
     for layer in list(report.quantized):
         if not _is_stored_apart(source, layer, kept):
@@ -88,12 +89,13 @@ class Rewriter:
 
     def __init__(self, source: Source, layers: Sequence[str], outcome: Outcome) -> None:
         self.source, self.mode = source, (mode := outcome.mode)
-        self.quantized: set[str] = set()  # the names of the stored tensors that are
+        self.quantized: set[str] = set()  # by stored name
         # By stored name. If several tensors are joined, the last one's job writes them all.
         self._jobs: dict[str, Callable[[], dict[str, Tensor]]] = {}
         # By stored name: calibrated weights, and where each has each of the tensor's rows, or -1.
         self._rows: dict[str, list[tuple[MXFP4Tensor, Tensor]]] = defaultdict(list)
-        self._scales: dict[str, list[Tensor | None]] = defaultdict(list)  # likewise
+        # By stored name: the input's factors for each layer that is loaded from the tensor.
+        self._scales: dict[str, list[Tensor | None]] = defaultdict(list)
         result = copy.deepcopy(source.skeleton)
         for layer in layers:
             module = source.skeleton.get_submodule(layer)
@@ -101,42 +103,42 @@ class Rewriter:
                 weight = outcome.weights[layer][index] if layer in outcome.weights else None
                 self._add_weight(layer, name, module, weight)
             for name in TENSORS[2:] if is_experts(module) else ():
-                if f"{layer}.{name}" in source.supplies:
+                if f"{layer}.{name}" in source.parameters:
                     self._add_stack(layer, name, module)
             weights = zero_weights(module, mode.rotation)
             replace_layer(result, layer, weights, mode.activations, mode.rule)
             if not is_experts(module):
                 scale = outcome.pre_quant_scales.get(layer)
                 result.get_submodule(layer).register_buffer(state.PRE_QUANT_SCALE, scale)
-                for entry in source.supplies[f"{layer}.weight"].entries:
+                for entry in source.parameters[f"{layer}.weight"].entries:
                     self._scales[entry.name].append(scale)
-        self._form = StoredForm(result, [step for step in source.steps if step.was_used()])
+        self._form = StoredForm(result, internals.used(source.steps))
 
     def _add_weight(
         self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None
     ) -> None:
-        supply = self.source.supplies[f"{layer}.{name}"]
-        self.quantized.update(entry.name for entry in supply.entries)
-        if _keeps_its_names(supply) and not is_interleaved(module):
+        stored = self.source.parameters[f"{layer}.{name}"]
+        self.quantized.update(entry.name for entry in stored.entries)
+        if _keeps_its_names(stored) and not is_interleaved(module):
             flips = is_conv1d(module)
-            self._jobs |= {e.name: partial(self._in_place, e, flips) for e in supply.entries}
+            self._jobs |= {e.name: partial(self._in_place, e, flips) for e in stored.entries}
             if weight is not None:
-                self._trace_rows(supply, flips, weight)
+                self._trace_rows(stored, flips, weight)
         else:
             self._add_stack(layer, name, module, weight)
 
-    def _trace_rows(self, supply: Supply, flips: bool, weight: MXFP4Tensor) -> None:
+    def _trace_rows(self, stored: StoredParameter, flips: bool, weight: MXFP4Tensor) -> None:
         """Loading may stack, split or reorder rows. Their numbers, treated alike, show how."""
-        counts = [entry.shape[flips] for entry in supply.entries]
-        stored = supply.join(torch.split(torch.arange(sum(counts))[:, None], counts)).flatten()
-        loaded = torch.full([sum(counts)], -1).index_put((stored,), torch.arange(len(stored)))
-        for entry, rows in zip(supply.entries, torch.split(loaded, counts), strict=True):
+        counts = [entry.shape[flips] for entry in stored.entries]
+        order = stored.join(torch.split(torch.arange(sum(counts))[:, None], counts)).flatten()
+        loaded = torch.full([sum(counts)], -1).index_put((order,), torch.arange(len(order)))
+        for entry, rows in zip(stored.entries, torch.split(loaded, counts), strict=True):
             self._rows[entry.name].append((weight, rows))
 
     def _add_stack(
         self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None = None
     ) -> None:
-        *others, last = self.source.supplies[f"{layer}.{name}"].entries
+        *others, last = self.source.parameters[f"{layer}.{name}"].entries
         self._jobs |= {entry.name: dict for entry in others}  # which write nothing
         self._jobs[last.name] = partial(self._stack, layer, name, module, weight)
 
@@ -167,16 +169,16 @@ class Rewriter:
         self, layer: str, name: str, module: torch.nn.Module, weight: MXFP4Tensor | None
     ) -> dict[str, Tensor]:
         """For one parameter of experts, which holds them all."""
-        supply = self.source.supplies[f"{layer}.{name}"]
-        values = supply.join([_read(entry) for entry in supply.entries])
+        stored = self.source.parameters[f"{layer}.{name}"]
+        values = stored.join([_read(entry) for entry in stored.entries])
         is_bias, is_gated = name.endswith("bias"), name.startswith(GATE_UP)
-        if is_transposed(module) and not (is_bias or supply.is_transposed):
+        if is_transposed(module) and not (is_bias or stored.is_transposed):
             values = values.mT
         prefix = f"{OUR_GATE_UP if is_gated else OUR_DOWN}."
         if is_bias:
             tensors = {f"{prefix}bias": values}
         else:
-            weight = self._quantize(values, supply.entries[0]) if weight is None else weight
+            weight = self._quantize(values, stored.entries[0]) if weight is None else weight
             tensors = state.entries(prefix, weight)
         if is_gated and is_interleaved(module):
             tensors |= {
@@ -185,7 +187,8 @@ class Rewriter:
         return self._form.expert_tensors(layer, self._form.stored_name(layer), tensors)
 
     def tensors_for(self, entry: Stored) -> dict[str, Tensor]:
-        return self._jobs.get(entry.name, lambda: {entry.name: entry.read()})()
+        job = self._jobs.get(entry.name)
+        return job() if job else {entry.name: entry.read()}
 
     def config(self) -> dict[str, Any]:
         """The `quantization_config`."""
@@ -196,7 +199,7 @@ class Rewriter:
         # Layers that the model lacks, such as those for multi-token prediction, stay float too.
         floats = [
             layer_of(entry.name) if len(entry.shape) == 2 else experts_target(layer_of(entry.name))
-            for entry in self.source.supplies.strays
+            for entry in self.source.parameters.unexpected
             if len(entry.shape) > 1
         ]
         for tower, module in self.source.absent_towers.items():

@@ -6,7 +6,7 @@ from typing import Any
 
 from mxfp4._checkpoints import compressed_tensors, published, quark
 from mxfp4._integrations.transformers.internals import AUTO_QUANTIZATION_CONFIG_MAPPING
-from mxfp4._integrations.transformers.loader import CheckpointConfig
+from mxfp4._integrations.transformers.loading.loader import CheckpointConfig
 
 _IS_OURS: dict[str, Callable[[Mapping[str, Any]], bool]] = {
     compressed_tensors.METHOD: compressed_tensors.has_mxfp4,

@@ -26,7 +26,7 @@ from mxfp4._checkpoints.targets import Site, linear_named
 from mxfp4._core.format import Activations
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.text import one_line
-from mxfp4._integrations.transformers.source import Source, is_cache_scale
+from mxfp4._integrations.transformers.source.model import Source, is_cache_scale
 from mxfp4._layers import state
 from mxfp4._layers.replacement import is_experts, weight_names, why_irreplaceable
 from mxfp4._layers.weight_readers import is_called, reader_of
@@ -39,11 +39,11 @@ class PackedLayer(NamedTuple):
 
 
 @dataclass
-class Plan:
+class Manifest:
     """What we load ourselves. transformers loads the rest."""
 
     layers: dict[str, PackedLayer] = field(default_factory=dict)
-    # By parameter, a function for each of its supply's entries that reads it as floats.
+    # By parameter, a function for each of its stored tensors that reads it as floats.
     floats: dict[str, list[Callable[[], Tensor]]] = field(default_factory=dict)
     pre_quant_scales: dict[str, Tensor] = field(default_factory=dict)  # by layer
     notes: list[str] = field(default_factory=list)
@@ -64,12 +64,12 @@ def check_settings(source: Source) -> Reader:
     return reader_for(source.quantization, source.config_file)
 
 
-class _Planner:
+class _ManifestBuilder:
     def __init__(self, source: Source, activations: Activations | None) -> None:
-        self.source, self.activations, self.plan = source, activations, Plan()
+        self.source, self.activations, self.manifest = source, activations, Manifest()
         self.file, self.reader = source.config_file, check_settings(source)
         self.reader.rotations.take_matrices(source.entries)
-        self.model, self.supplies = source.skeleton, source.supplies
+        self.model, self.parameters = source.skeleton, source.parameters
         self.explained: set[str] = set()  # tensors that are no parameter's, but are known
         self.dequantized: dict[str, list[str]] = defaultdict(list)
 
@@ -117,13 +117,13 @@ class _Planner:
     def add_packed(self, name: str, parameters: list[str]) -> None:
         """For a module, and those of its parameters that have MXFP4 entries."""
         module = self.model.get_submodule(name)
-        entries = [entry for each in parameters for entry in self.supplies[each].entries]
+        entries = [entry for each in parameters for entry in self.parameters[each].entries]
         first, reason = entries[0], why_irreplaceable(self.model, name)
         expected = [f"{name}.{each}" for each in weight_names(module)]
         weights = [each for each in entries if isinstance(each, StoredWeight)]
         if len(weights) < len(entries) or (not reason and set(parameters) != set(expected)):
             raise unsupported(first.file, f"{name!r}, since only some of its weights are MXFP4")
-        if not all(self.supplies[each].keeps_rows for each in parameters):
+        if not all(self.parameters[each].keeps_rows for each in parameters):
             raise unsupported(first.file, f"{first.name!r} in MXFP4: it is transposed as it loads")
         scheme, rotation = self._settings(name, weights)
         scale = None if is_experts(module) else self._pre_quant_scale(name, weights)
@@ -134,15 +134,15 @@ class _Planner:
             advice = "" if is_experts(module) else '; with activations="unquantized" it can'
             raise unsupported(first.file, f"{first.name!r} in MXFP4: {reason}{advice}")
         if not reason and (reader is None or (is_called(self.model, name) and not is_exact)):
-            self.plan.layers[name] = PackedLayer(expected, scheme, rotation)
+            self.manifest.layers[name] = PackedLayer(expected, scheme, rotation)
             if scale is not None:
-                self.plan.pre_quant_scales[name] = scale
+                self.manifest.pre_quant_scales[name] = scale
             return
         self.dequantized["MXFP4, since the model needs them as tensors"].append(name)
         for parameter in parameters:
-            self.plan.floats[parameter] = [
+            self.manifest.floats[parameter] = [
                 partial(_dequantize, replace(entry, rotation=rotation), scale)
-                for entry in self.supplies[parameter].entries
+                for entry in self.parameters[parameter].entries
                 if isinstance(entry, StoredWeight)
             ]
 
@@ -155,35 +155,37 @@ class _Planner:
         return decoder.read
 
     def add_floats(self, name: str) -> None:
-        supply = self.supplies[name]
-        is_float = self.supplies.state[name].is_floating_point()
-        for entry in supply.entries:
+        stored = self.parameters[name]
+        is_float = self.parameters.state[name].is_floating_point()
+        for entry in stored.entries:
             # transformers would cast these without a word.
             if type(entry) is Stored and is_float and entry.dtype.startswith(("I", "U", "F8")):
                 raise unsupported(
                     entry.file, f"{entry}, which belongs to a layer in another format"
                 )
-        if not supply.is_native:
-            self.plan.floats[name] = [self._reader(each, layer_of(name)) for each in supply.entries]
+        if not stored.is_native:
+            self.manifest.floats[name] = [
+                self._reader(each, layer_of(name)) for each in stored.entries
+            ]
 
     def check_other_modules(self) -> None:
         # This goes by the model's modules, since one that is tied has no tensor of its own.
         for name, module in self.model.named_modules() if self.reader.rotations else ():
-            supply = self.supplies.get(f"{name}.weight")
-            is_packed = supply is not None and isinstance(supply.entries[0], StoredWeight)
-            is_new = supply is None and not self.source.fits_exactly  # such as another head
-            if not (is_packed or is_new or name in self.plan.layers):
+            stored = self.parameters.get(f"{name}.weight")
+            is_packed = stored is not None and isinstance(stored.entries[0], StoredWeight)
+            is_new = stored is None and not self.source.fits_exactly  # such as another head
+            if not (is_packed or is_new or name in self.manifest.layers):
                 kind = linear_named(type(module).__name__) if is_experts(module) else module
                 self.reader.rotations.refuse(
                     Site(name, self.source.names_of(name)[:1], False, kind)
                 )
 
-    def check_strays(self) -> None:
+    def check_unexpected(self) -> None:
         cache, unused = [], []
-        for entry in self.supplies.strays:
+        for entry in self.parameters.unexpected:
             if entry.name in self.explained:
                 continue
-            self.source.check_stray(entry)
+            self.source.check_unexpected(entry)
             if is_cache_scale(entry.name):
                 cache.append(entry.name)
             elif self.source.is_extra_layer(entry.name):
@@ -191,19 +193,19 @@ class _Planner:
             elif not entry.name.endswith((".inv_freq", ".position_ids")):  # older models' buffers
                 unused.append(entry.name)
         if cache:
-            self.plan.notes.append(
+            self.manifest.notes.append(
                 f"has cache scales, but the cache is not quantised: {_some(cache)}"
             )
         if unused:
-            self.plan.notes.append(f"has tensors that the model does not use: {_some(unused)}")
+            self.manifest.notes.append(f"has tensors that the model does not use: {_some(unused)}")
 
     def add_notes(self) -> None:
         for label, modules in self.dequantized.items():
-            self.plan.notes.append(
+            self.manifest.notes.append(
                 f"has layers that run as floats, dequantised from {label}: {_some(modules)}"
             )
-        if count := sum(layer.scheme.has_other_scales for layer in self.plan.layers.values()):
-            self.plan.notes.append(
+        if count := sum(layer.scheme.has_other_scales for layer in self.manifest.layers.values()):
+            self.manifest.notes.append(
                 f"was made for other FP8 activation scales in {count} of its layers. mxfp4 scales "
                 "each token by a power of two instead, so its roundings differ."
             )
@@ -214,17 +216,17 @@ def _dequantize(weight: StoredWeight, pre_quant_scale: Tensor | None) -> Tensor:
     return values if pre_quant_scale is None else values * pre_quant_scale
 
 
-def make_plan(source: Source, activations: Activations | None = None) -> Plan:
+def make_manifest(source: Source, activations: Activations | None = None) -> Manifest:
     """`activations` overrides the checkpoint's own modes."""
-    planner, packed = _Planner(source, activations), defaultdict(list)
-    for name, supply in planner.supplies.items():
-        if any(isinstance(entry, StoredWeight) for entry in supply.entries):
+    builder, packed = _ManifestBuilder(source, activations), defaultdict(list)
+    for name, stored in builder.parameters.items():
+        if any(isinstance(entry, StoredWeight) for entry in stored.entries):
             packed[layer_of(name)].append(name)
         else:
-            planner.add_floats(name)
+            builder.add_floats(name)
     for module, parameters in packed.items():
-        planner.add_packed(module, parameters)
-    planner.check_other_modules()
-    planner.check_strays()
-    planner.add_notes()
-    return planner.plan
+        builder.add_packed(module, parameters)
+    builder.check_other_modules()
+    builder.check_unexpected()
+    builder.add_notes()
+    return builder.manifest

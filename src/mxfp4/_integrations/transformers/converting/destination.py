@@ -9,7 +9,7 @@ from mxfp4._checkpoints import shards
 from mxfp4._checkpoints.compressed_tensors import EXTENSION
 from mxfp4._checkpoints.files import CONFIG, CheckpointError, interpreting, read_json
 from mxfp4._core.text import one_line, printable
-from mxfp4._integrations.transformers.companions import WEIGHTS, files_in
+from mxfp4._integrations.transformers.source.companions import WEIGHTS, files_in
 
 _CHUNK_BYTES = 1 << 20
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from mxfp4._checkpoints.files import Entry, Stored, interpreting, read_json
 from mxfp4._core.format import Activations
-from mxfp4._integrations.transformers.config import read_config
-from mxfp4._integrations.transformers.loader import CheckpointConfig
-from mxfp4._integrations.transformers.plan import check_settings
-from mxfp4._integrations.transformers.quantizer import refuse_sharding
+from mxfp4._integrations.transformers.loading.loader import CheckpointConfig
+from mxfp4._integrations.transformers.loading.manifest import check_settings
+from mxfp4._integrations.transformers.loading.quantizer import refuse_sharding
 from mxfp4._integrations.transformers.source import Source
+from mxfp4._integrations.transformers.source.config import read_config
 
 _GENERATION_CONFIG = "generation_config.json"
 

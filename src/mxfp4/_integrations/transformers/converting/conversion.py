@@ -26,11 +26,15 @@ from mxfp4._checkpoints.compressed_tensors import EXTENSION
 from mxfp4._checkpoints.files import CONFIG, Stored, user_path
 from mxfp4._checkpoints.staging import staged
 from mxfp4._core.progress import showing_progress
-from mxfp4._integrations.transformers import companions, texts
-from mxfp4._integrations.transformers.destination import check_contents, check_place, digest
-from mxfp4._integrations.transformers.floats import float_tensors, load_float_model
-from mxfp4._integrations.transformers.rewriting import Rewriter, choose
-from mxfp4._integrations.transformers.source import Source
+from mxfp4._integrations.transformers import texts
+from mxfp4._integrations.transformers.converting.destination import (
+    check_contents,
+    check_place,
+    digest,
+)
+from mxfp4._integrations.transformers.converting.rewriting import Rewriter, choose
+from mxfp4._integrations.transformers.source import Source, companions
+from mxfp4._integrations.transformers.source.floats import float_tensors, load_float_model
 from mxfp4._layers.replacement import float_weights
 from mxfp4._layers.selection import Report
 

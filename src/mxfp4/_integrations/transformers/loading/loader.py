@@ -19,9 +19,10 @@ from mxfp4._integrations.transformers.internals import (
     mark_initialized,
     register_quantizer,
     swap_ignored_keys,
+    ties,
 )
-from mxfp4._integrations.transformers.plan import make_plan
-from mxfp4._integrations.transformers.quantizer import (
+from mxfp4._integrations.transformers.loading.manifest import make_manifest
+from mxfp4._integrations.transformers.loading.quantizer import (
     ELEMENT_BYTES,
     refuse_offloading,
     refuse_sharding,
@@ -94,19 +95,19 @@ class _Loader(Saver):
         # transformers has made "meta" the default, which would void what is read or imported now.
         with torch.device("cpu"):
             self._source = Source(Path(config.folder or files[0].parent), model, files)
-            self._plan = make_plan(self._source, config.activations)
-        supplies = self._source.supplies
-        sizes = {name: supplies.state[name].nbytes for name in self._plan.floats}
-        for layer in self._plan.layers.values():
+            self._manifest = make_manifest(self._source, config.activations)
+        parameters = self._source.parameters
+        sizes = {name: parameters.state[name].nbytes for name in self._manifest.floats}
+        for layer in self._manifest.layers.values():
             for name in layer.parameters:
-                sizes[name] = int(supplies.state[name].numel() * ELEMENT_BYTES)
-        for copy, original in list(model.all_tied_weights_keys.items()):
+                sizes[name] = int(parameters.state[name].numel() * ELEMENT_BYTES)
+        for copy, original in list(ties(model).items()):
             if copy in sizes:  # it has values of its own
-                del model.all_tied_weights_keys[copy]
+                del ties(model)[copy]
             elif original in sizes:
                 raise unsupported(self._source.folder, f"{original!r}: it is quantised and tied")
         self._hidden = {name: _HiddenParameter(model, name, size) for name, size in sizes.items()}
-        # The plan has accounted for every tensor that transformers has no place for.
+        # The manifest has accounted for every tensor that transformers has no place for.
         self._ignored = swap_ignored_keys(model, {".*"})
 
     def _checked(self, name: str, shape: torch.Size, expected: tuple[int, ...]) -> None:
@@ -118,18 +119,18 @@ class _Loader(Saver):
             )
 
     def _read_packed(self, name: str, rotation: Rotation | None) -> MXFP4Tensor:
-        supply = self._source.supplies[name]
-        entries = [entry for entry in supply.entries if isinstance(entry, StoredWeight)]
-        codes = supply.join([entry.read_codes() for entry in entries])
-        scales = supply.join([entry.read_scales() for entry in entries])
+        stored = self._source.parameters[name]
+        entries = [entry for entry in stored.entries if isinstance(entry, StoredWeight)]
+        codes = stored.join([entry.read_codes() for entry in entries])
+        scales = stored.join([entry.read_scales() for entry in entries])
         weight = MXFP4Tensor(codes, scales, rotation=rotation)
-        self._checked(name, weight.shape, self._source.supplies.shape_by_rows(name))
+        self._checked(name, weight.shape, self._source.parameters.shape_by_rows(name))
         return weight
 
     def _read_floats(self, name: str) -> Tensor:
-        supply, empty = self._source.supplies[name], self._source.supplies.state[name]
-        values = supply.join([read().to(empty.dtype) for read in self._plan.floats[name]])
-        values = values.mT.contiguous() if supply.is_transposed else values
+        stored, empty = self._source.parameters[name], self._source.parameters.state[name]
+        values = stored.join([read().to(empty.dtype) for read in self._manifest.floats[name]])
+        values = values.mT.contiguous() if stored.is_transposed else values
         self._checked(name, values.shape, tuple(empty.shape))
         return values
 
@@ -137,22 +138,22 @@ class _Loader(Saver):
         devices = {name: hidden.close() for name, hidden in self._hidden.items()}
         if self.quantization_config.device:
             devices = dict.fromkeys(devices, torch.device(self.quantization_config.device))
-        for name in self._plan.floats:
+        for name in self._manifest.floats:
             self._hidden[name].fill(self._read_floats(name).to(devices[name]))
         layers = {}
-        for name, (parameters, scheme, rotation) in self._plan.layers.items():
+        for name, (parameters, scheme, rotation) in self._manifest.layers.items():
             weights = [self._read_packed(each, rotation).to(devices[each]) for each in parameters]
             module = model.get_submodule(name)
             layers[name] = layer_for(module, weights, scheme.activations, scheme.rule)
-            if (scale := self._plan.pre_quant_scales.get(name)) is not None:
+            if (scale := self._manifest.pre_quant_scales.get(name)) is not None:
                 layers[name].pre_quant_scale = scale.to(weights[0].device)
         # Only now, since transformers may look at the float model to split a fused weight.
         for name, layer in layers.items():
             install(model, name, layer)
-        for note in self._plan.notes:
+        for note in self._manifest.notes:
             logging.getLogger("mxfp4").warning("%s %s", printable(self._source.folder), note)
         # From here on it is as if `quantize_model` had made it.
         swap_ignored_keys(model, self._ignored)
         del model.hf_quantizer, model.config.quantization_config
-        del self._source, self._plan, self._hidden
+        del self._source, self._manifest, self._hidden
         finish(model)

@@ -1,9 +1,8 @@
 """Works out which stored tensors make up each of a model's parameters, from headers alone."""
 
-import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -11,13 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.core_model_loading import (
-    Transpose,
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from mxfp4._checkpoints import experts
 from mxfp4._checkpoints.files import (
@@ -29,29 +21,21 @@ from mxfp4._checkpoints.files import (
     StoredWeight,
     layer_of,
 )
+from mxfp4._integrations.transformers import internals
 from mxfp4._layers import float_experts
 from mxfp4._layers.replacement import is_transposed
 
 
 @dataclass(frozen=True)
-class Supply:
-    """The source of one parameter."""
+class StoredParameter:
+    """How one of the model's parameters is stored."""
 
     entries: Sequence[Entry]
     # From a tensor for each entry. If it keeps rows whole, it joins codes and scales as well.
     join: Callable[[Sequence[Tensor]], Tensor]
-    is_direct: bool = False  # one tensor, taken as it is
-    is_native: bool = False  # transformers' loader can do it all
+    is_native: bool = False  # transformers' loader can read it without our help
     is_transposed: bool = False  # `join` gives [..., N, K], but the parameter is [..., K, N]
     keeps_rows: bool = True
-
-
-def renamings_in(steps: Iterable[Any]) -> list[Any]:
-    return [step for step in steps if isinstance(step, WeightRenaming)]
-
-
-def converters_in(steps: Iterable[Any]) -> list[Any]:
-    return [step for step in steps if isinstance(step, WeightConverter)]
 
 
 def _convert(
@@ -63,17 +47,13 @@ def _convert(
     tensors: Sequence[Tensor],
 ) -> Tensor:
     """Has transformers merge or split the tensors, as it would when loading them."""
-    converter = copy.deepcopy(converter)
-    for index, (pattern, entry) in enumerate(sources):
-        converter.add_tensor(first, entry.name, pattern, partial(tensors.__getitem__, index))
+    inputs = [(pattern, e.name, t) for (pattern, e), t in zip(sources, tensors, strict=True)]
     try:
-        result = converter.convert(first, model=model, config=model.config)[name]
+        return internals.run_converter(model, converter, first, inputs)[name]
     except Exception as error:  # each operation fails in its own way
-        raise CheckpointError(
-            entry.file, f"{entry.name!r} does not fit {name!r}: {error}"
-        ) from error
-    joined: Tensor = result[0] if isinstance(result, list) else result
-    return joined
+        _, entry = sources[-1]
+        problem = f"{entry.name!r} does not fit {name!r}: {error}"
+        raise CheckpointError(entry.file, problem) from error
 
 
 def _check_shape(
@@ -102,31 +82,31 @@ def _check_numbering(sources: Sequence[tuple[str, Entry]], patterns: list[str], 
             )
 
 
-class Supplies(dict[str, Supply]):
-    """By the model's names. `strays` are the entries that it has no place for."""
+class StoredParameters(dict[str, StoredParameter]):
+    """By the model's names. `unexpected` are the entries that it has no place for."""
 
     def __init__(self, model: Any, steps: Sequence[Any], entries: Mapping[str, Entry]) -> None:
-        self.strays: list[Entry] = []
+        self.unexpected: list[Entry] = []
         self._model, self.state = model, model.state_dict()
-        renamings, converters = renamings_in(steps), converters_in(steps)
+        renamings, converters = internals.renamings_in(steps), internals.converters_in(steps)
         by_pattern = {source: each for each in converters for source in each.source_patterns}
         pieces: dict[str, list[tuple[experts.Piece, Entry]]] = defaultdict(list)
         converted: dict[str, list[tuple[str, Entry]]] = defaultdict(list)
-        for stored in sorted(entries, key=dot_natural_key):
-            entry, (name, pattern) = entries[stored], self._rename(stored, renamings, converters)
-            if name not in self.state and stored in self.state:
-                name, pattern = stored, None
+        for key in sorted(entries, key=internals.dot_natural_key):
+            entry, (name, pattern) = entries[key], self._rename(key, renamings, converters)
+            if name not in self.state and key in self.state:
+                name, pattern = key, None
             is_known = name in self.state
             if is_known and pattern is None:
                 self._add_direct(name, entry)
             elif not (is_known and type(entry) is Stored) and (
-                piece := self._piece(self._rename(stored, renamings)[0])
+                piece := self._piece(self._rename(key, renamings)[0])
             ):
                 pieces[piece.parameter].append((piece, entry))
             elif is_known and pattern:
                 converted[name].append((pattern, entry))
             else:
-                self.strays.append(entry)
+                self.unexpected.append(entry)
         for name, sources in converted.items():
             self._add_converted(name, by_pattern[sources[0][0]], sources)
         for name, found in pieces.items():
@@ -138,7 +118,9 @@ class Supplies(dict[str, Supply]):
         self, name: str, renamings: Sequence[Any] = (), converters: Sequence[Any] = ()
     ) -> tuple[str, str | None]:
         prefix = self._model.base_model_prefix
-        return rename_source_key(name, list(renamings), list(converters), prefix, self.state)
+        return internals.rename_source_key(
+            name, list(renamings), list(converters), prefix, self.state
+        )
 
     def _module(self, name: str) -> Any:
         return self._model.get_submodule(layer_of(name))
@@ -157,27 +139,27 @@ class Supplies(dict[str, Supply]):
     def _is_transposed(self, name: str) -> bool:
         return is_transposed(self._module(name)) and not name.endswith("bias")
 
-    def _add(self, name: str, supply: Supply) -> None:
-        if (earlier := self.get(name)) and not (earlier.is_native and supply.is_native):
+    def _add(self, name: str, stored: StoredParameter) -> None:
+        if (earlier := self.get(name)) and not (earlier.is_native and stored.is_native):
             raise CheckpointError(
-                supply.entries[0].file,
-                f"{earlier.entries[0].name!r} and {supply.entries[0].name!r} are both for "
+                stored.entries[0].file,
+                f"{earlier.entries[0].name!r} and {stored.entries[0].name!r} are both for "
                 f"{name!r}, but are stored in different ways",
             )
-        self[name] = supply
+        self[name] = stored
 
     def _add_direct(self, name: str, entry: Entry) -> None:
         is_packed = isinstance(entry, StoredWeight)
         shape = self.shape_by_rows(name) if is_packed else tuple(self.state[name].shape)
         _check_shape(entry, entry.shape, shape)
         is_native, flips = type(entry) is Stored, is_packed and self._is_transposed(name)
-        self._add(name, Supply([entry], itemgetter(0), True, is_native, flips))
+        self._add(name, StoredParameter([entry], itemgetter(0), is_native, flips))
 
     def _add_pieces(
         self, name: str, pieces: Sequence[experts.Piece], entries: Sequence[Entry]
     ) -> None:
         join = partial(experts.join, pieces, float_experts.is_interleaved(self._module(name)))
-        self._add(name, Supply(entries, join, is_transposed=self._is_transposed(name)))
+        self._add(name, StoredParameter(entries, join, is_transposed=self._is_transposed(name)))
         experts.check_pieces(pieces, entries, self.shape_by_rows(name))
 
     def _outputs(self, first: str, converter: Any) -> list[str]:
@@ -188,12 +170,14 @@ class Supplies(dict[str, Supply]):
     def _add_converted(self, first: str, converter: Any, sources: list[tuple[str, Entry]]) -> None:
         entries = [entry for _, entry in sources]
         is_native = all(type(entry) is Stored for entry in entries)
-        transposes = any(isinstance(operation, Transpose) for operation in converter.operations)
+        transposes = internals.transposes(converter)
         for name in self._outputs(first, converter):
             widths = {entry.shape[-1:] for entry in entries} | {self.state[name].shape[-1:]}
             keeps_rows = len(widths) == 1 and not transposes and not self._is_transposed(name)
             join = partial(_convert, self._model, converter, first, name, sources)
-            self._add(name, Supply(entries, join, is_native=is_native, keeps_rows=keeps_rows))
+            self._add(
+                name, StoredParameter(entries, join, is_native=is_native, keeps_rows=keeps_rows)
+            )
 
     def _check_converted(
         self, first: str, converter: Any, sources: list[tuple[str, Entry]]

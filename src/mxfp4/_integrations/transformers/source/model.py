@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from mxfp4._checkpoints import checkpoint, shards
 from mxfp4._checkpoints.files import (
@@ -21,8 +20,9 @@ from mxfp4._checkpoints.files import (
     read_json,
 )
 from mxfp4._checkpoints.schemes import unsupported
-from mxfp4._integrations.transformers.config import empty_model
-from mxfp4._integrations.transformers.supplies import Supplies
+from mxfp4._integrations.transformers import internals
+from mxfp4._integrations.transformers.source.config import empty_model
+from mxfp4._integrations.transformers.source.parameters import StoredParameters
 from mxfp4._layers.replacement import is_dense, is_experts
 from mxfp4._layers.roles import is_in_tower
 
@@ -61,7 +61,7 @@ class Source:
         found: dict[Path, list[str]] = {file: [] for file in files} or shards.find(folder)
         self.entries = checkpoint.list_tensors(found, is_mixed=bool(self.quantization))
         self.is_quantized = any(type(entry) is not Stored for entry in self.entries.values())
-        self.absent_towers: dict[str, torch.nn.Module] = {}  # found with `supplies`
+        self.absent_towers: dict[str, torch.nn.Module] = {}  # found with `parameters`
         if model is not None:
             self.skeleton = model
         # Another class, such as a classifier on a language model, may need more or fewer tensors.
@@ -76,28 +76,28 @@ class Source:
     @cached_property
     def steps(self) -> list[Any]:
         """How transformers renames, merges and splits this model's tensors."""
-        return get_model_conversion_mapping(self.skeleton)
+        return internals.get_model_conversion_mapping(self.skeleton)
 
     @cached_property
-    def supplies(self) -> Supplies:
+    def parameters(self) -> StoredParameters:
         """Checks that the tensors fit the model."""
-        supplies = Supplies(self.skeleton, self.steps, self.entries)
+        parameters = StoredParameters(self.skeleton, self.steps, self.entries)
         if self.fits_exactly:
             if self.settings.get(_TEXT_ONLY):
-                self._find_absent_towers(set(supplies))
-            self._check_complete(set(supplies))
-        return supplies
+                self._find_absent_towers(set(parameters))
+            self._check_complete(set(parameters))
+        return parameters
 
     def names_of(self, module: str) -> tuple[str, ...]:
         """The name that the model's module has in the files, and then its own if that differs."""
-        supply = self.supplies.get(f"{module}.weight")
-        stored = layer_of(supply.entries[0].name) if supply else module
+        weight = self.parameters.get(f"{module}.weight")
+        stored = layer_of(weight.entries[0].name) if weight else module
         return (module,) if stored == module else (stored, module)
 
     def is_extra_layer(self, name: str) -> bool:
         """Such as those for multi-token prediction, which transformers' models lack."""
         model = self.skeleton
-        patterns = (*(model._keys_to_ignore_on_load_unexpected or ()), r"(^|\.)mtp(_\w+)?\.")
+        patterns = (*internals.may_be_unexpected(model), r"(^|\.)mtp(_\w+)?\.")
         if any(re.search(pattern, name) for pattern in patterns):
             return True
         number = re.match(r"(model\.)?(language_model\.)?layers\.(\d+)\.", name)
@@ -110,13 +110,13 @@ class Source:
         for name, module in self.skeleton.named_modules():
             if is_dense(module) or is_experts(module):
                 layers.update(self.names_of(name))
-        for name, supply in self.supplies.items():  # each expert is a layer too
+        for name, stored in self.parameters.items():  # each expert is a layer too
             is_layer = layer_of(name) in layers
-            stored = (e for e in supply.entries if is_layer or isinstance(e, StoredWeight))
-            layers.update(layer_of(entry.name) for entry in stored)
+            weights = (e for e in stored.entries if is_layer or isinstance(e, StoredWeight))
+            layers.update(layer_of(entry.name) for entry in weights)
         return layers
 
-    def check_stray(self, entry: Entry) -> None:
+    def check_unexpected(self, entry: Entry) -> None:
         """Refuses a tensor that would change the numbers, were there a place for it."""
         parts = entry.name.split(".")
         if is_cache_scale(entry.name) or self.is_extra_layer(entry.name):
@@ -128,10 +128,10 @@ class Source:
         if parts[-1] in ("weight_scale", "weight_scale_inv"):
             raise unsupported(entry.file, f"{entry}, which belongs to a layer in another format")
 
-    def _find_absent_towers(self, supplied: set[str]) -> None:
+    def _find_absent_towers(self, present: set[str]) -> None:
         for name, module in self.skeleton.named_modules():
             own = {f"{name}.{key}" for key in module.state_dict()} if is_in_tower(name) else None
-            if own and own.isdisjoint(supplied) and not is_in_tower(layer_of(name)):
+            if own and own.isdisjoint(present) and not is_in_tower(layer_of(name)):
                 self.absent_towers[name] = module
         self.leave_out_towers(self.skeleton)
 
@@ -139,15 +139,15 @@ class Source:
         for name in self.absent_towers:
             model.set_submodule(name, AbsentTower())
 
-    def _check_complete(self, supplied: set[str]) -> None:
+    def _check_complete(self, present: set[str]) -> None:
         """transformers would fill a missing tensor with random numbers."""
         model = self.skeleton
-        for pair in model.all_tied_weights_keys.items():
-            if supplied.intersection(pair):
-                supplied.update(pair)
-        optional = model._keys_to_ignore_on_load_missing or ()
+        for pair in internals.ties(model).items():
+            if present.intersection(pair):
+                present.update(pair)
+        optional = internals.may_be_missing(model)
         for name in model.state_dict():
-            if name not in supplied and not any(re.search(pattern, name) for pattern in optional):
+            if name not in present and not any(re.search(pattern, name) for pattern in optional):
                 problem = f"the model needs {name!r}, which is missing"
                 if is_in_tower(name):
                     problem += (

@@ -1,0 +1,1 @@
+"""`mxfp4 convert`: rewrites a float checkpoint as a packed one."""
