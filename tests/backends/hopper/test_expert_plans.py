@@ -1,0 +1,99 @@
+"""The experts' plans, and that their kernels compile. None of this needs a GPU."""
+
+import pytest
+import torch
+
+import mxfp4
+from mxfp4._backends import for_target
+from mxfp4._backends.base import first_accepted
+from mxfp4._backends.call import Call
+from mxfp4._backends.hopper import expert_planner
+from mxfp4._backends.hopper.costs import H100_SMS
+from mxfp4._backends.hopper.expert_plans import COLUMNS_BYTES, UnsortedPlan
+from mxfp4._backends.hopper.launches import is_launchable
+from mxfp4._core.errors import RejectedBuildError
+from mxfp4._ops import planning
+from mxfp4._tools.bench.suites import MOE_LAYERS
+from tests.backends.hopper.test_build import MOST_SPILLED_BYTES, spilled_bytes
+from tests.experts import GPT_OSS
+from tests.support import ALL_MODES
+
+HOPPER = for_target("sm_90")
+
+
+def described(sizes, tokens=None, activations="unquantized", dtype=torch.bfloat16, rotation=None):
+    """With no number of tokens, the call is the longest piece."""
+    count, top_k, hidden, intermediate, is_gpt_oss = sizes
+    options = {"glu": GPT_OSS} if is_gpt_oss else {}
+    options |= {"activations": activations, "rotation": rotation}
+    layer = mxfp4.nn.Experts(count, hidden, intermediate, is_gpt_oss, "meta", dtype, **options)
+    held = layer._held()
+    gate_up, down = (s._replace(layout=HOPPER.layout.name) for s in (held.gate_up, held.down))
+    held = held._replace(gate_up=gate_up, down=down)
+    call = Call.experts(held, torch.device("cuda"), 1, top_k, dtype, activations)
+    return call.with_tokens(tokens or planning.piece_tokens(HOPPER, call))
+
+
+def default_plan(call):
+    return next(expert_planner.ranked(call, H100_SMS), None)
+
+
+@pytest.mark.parametrize("activations", ALL_MODES)
+@pytest.mark.parametrize("name", MOE_LAYERS)
+def test_one_token_takes_two_launches(name, activations):
+    call = described(MOE_LAYERS[name], 1, activations)
+    assert isinstance(default_plan(call), UnsortedPlan)
+    assert len(default_plan(call).program(call).launches) == 2
+
+
+@pytest.mark.parametrize("activations", ALL_MODES)
+@pytest.mark.parametrize(
+    "sizes", [*MOE_LAYERS.values(), (1, 1, 32, 32, False), (4096, 64, 32768, 32, False)], ids=str
+)
+def test_the_longest_piece_keeps_to_the_bound_on_scratch_memory(sizes, activations):
+    call = described(sizes, activations=activations)
+    for plan in expert_planner.ranked(call, H100_SMS):
+        program = plan.program(call)
+        assert program.scratch_bytes <= planning.SCRATCH_BYTES + COLUMNS_BYTES == 1 << 30
+        assert all(map(is_launchable, program.launches))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options"),
+    [
+        ((4, 2, 64, 64, False), {"dtype": torch.float32}),
+        ((4, 2, 64, 64, False), {"dtype": torch.float16, "rotation": "hadamard32"}),
+        ((4097, 2, 64, 64, False), {}),
+        ((4, 2, 64, 32800, False), {}),
+    ],
+)
+def test_what_no_tile_holds_is_left_to_the_next_back_end(sizes, options):
+    assert default_plan(described(sizes, 5, **options)) is None
+
+
+def test_a_rejected_build_gives_way_to_the_next_plan(monkeypatch):
+    call = described(MOE_LAYERS["gpt-oss-20b"], 32)
+    first, spare, *_ = (plan.program(call) for plan in HOPPER.plans(call))
+
+    def build(kernel):
+        if kernel == first.kernels[1]:
+            raise RejectedBuildError("serialised")
+
+    monkeypatch.setattr(type(first.kernels[1]), "build", build)
+    assert first_accepted(HOPPER.plans(call), lambda plan: plan.program(call).built()) == spare
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "activations"),
+    [
+        ("gpt-oss-20b", 1, "unquantized"),
+        ("DeepSeek-R1/8", 32, "unquantized"),
+        pytest.param("gpt-oss-20b", 128, "unquantized", marks=pytest.mark.thorough),
+        pytest.param("Qwen3-30B-A3B", 8192, "unquantized", marks=pytest.mark.thorough),
+        pytest.param("gpt-oss-20b", 8192, "fp8", marks=pytest.mark.thorough),
+    ],
+)
+def test_the_chosen_plans_compile_and_keep_to_their_registers(name, tokens, activations):
+    call = described(MOE_LAYERS[name], tokens, activations)
+    kernels = set(default_plan(call).program(call).kernels)
+    assert max(map(spilled_bytes, kernels)) <= 2 * MOST_SPILLED_BYTES

@@ -1,0 +1,43 @@
+"""The plans in earlier releases' tuning files are still offered.
+
+Commit c10342b wrote the files of version 1, and commit 89fb403 that of version 2. Only the times in
+tuning-1.json were measured.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from mxfp4._backends import BACKENDS
+from mxfp4._backends.call import Call
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.tuning import dispatch, file
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        ("tuning-1.json", {"hopper": "sm_90", "triton": "sm_90"}),
+        ("tuning-1-gfx950.json", {"gfx950": "gfx950", "triton": "gfx950", "cpu": None}),
+        ("tuning-2.json", {"hopper": "sm_90", "gfx950": "gfx950", "triton": "gfx950", "cpu": None}),
+    ],
+)
+def test_each_record_names_a_plan_that_is_offered(name, targets, monkeypatch):
+    ((device, records),) = file.read(DATA / name).items()
+    monkeypatch.setenv("MXFP4_TUNING_FILE", str(DATA / name))
+    monkeypatch.setattr(file, "device_key", lambda _: device)
+    assert {record.backend for record in records} == targets.keys()
+    for record in records:
+        backend, target = BACKENDS[record.backend], targets[record.backend]
+        backend = type(backend)(target) if target else backend
+        sizes = record.m, record.n, record.k
+        call = Call(Gemm.dense(*sizes, torch.device("cpu"), activations=record.activations))
+        tuned = dispatch.find(backend, call)
+        if record.backend == "gfx950" and not record.plan:  # it stood for Triton's default plan
+            assert tuned is None
+        else:
+            assert tuned.record == record

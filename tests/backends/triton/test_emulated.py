@@ -1,0 +1,103 @@
+"""Executes the back end's gfx950 build in the emulator, through its real planner and launcher."""
+
+import pytest
+import torch
+
+from mxfp4._backends import BACKENDS
+from mxfp4._backends.first_use import Subject
+from mxfp4._backends.triton import planner
+from mxfp4._backends.triton.chips import Chip
+from tests.backends.conformance import test_accuracy as accuracy
+from tests.backends.conformance import test_fp8 as fp8
+from tests.backends.conformance import test_known_faults as known_faults
+from tests.backends.conformance import test_linear as linear
+from tests.backends.conformance import test_quantize as quantize
+from tests.backends.triton import emulated
+from tests.backends.triton.emulated import TARGET
+from tests.support import CONTRACT, FLOATS, thorough
+
+install = emulated.install
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+@pytest.mark.parametrize("staged", [False, True], ids=["fused", "staged"])
+def test_each_kind_of_plan(install, staged, split):
+    launched = install((staged, split))
+    linear.test_ragged_shapes(TARGET, 17, 35, 800, "mxfp4")
+    accuracy.test_nan_reaches_exactly_the_outputs_that_it_feeds(TARGET, 6, "nan")
+    assert "gemm" in launched
+    assert ("sum_splits" in launched) == split
+
+
+@pytest.mark.parametrize("case", CONTRACT)
+def test_contract(install, case):
+    launched = install()
+    accuracy.test_contract(TARGET, case, "mxfp4", 5, 24, 288)
+    assert "gemm" in launched
+
+
+@pytest.mark.parametrize("activations", ["mxfp4", "unquantized"])
+def test_poisoned_padding_in_both_layouts(install, activations):
+    launched = install()
+    known_faults.test_scales_surrounded_by_nan(TARGET, 5, 21, 96, activations)
+    assert "gemm" in launched
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_unquantized_activations_are_not_rounded(install, dtype):
+    launched = install()
+    accuracy.test_unquantized_activations_are_not_rounded(TARGET, dtype)
+    assert "gemm" in launched
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_quantizer(install, dtype):
+    launched = install()
+    quantize.test_ties_go_to_even(TARGET, dtype)
+    quantize.test_non_finite_blocks_become_nan(TARGET, dtype, "inf")
+    assert launched == {"quantize"}
+
+
+@pytest.fixture
+def fp8_launched(request, install, monkeypatch):
+    """gfx950 also stands in for the chips that multiply W4A8 in the other two ways."""
+    monkeypatch.setattr(Chip, "has_mixed_product", request.param == "mixed")
+    monkeypatch.setattr(Chip, "has_fp4_units", request.param != "bf16")
+    for name, size in {"SIDE": 128, "N": 18, "K": 2080}.items():  # K is over one quantiser tile
+        monkeypatch.setattr(fp8, name, size)
+    planner._ranked.cache_clear()
+    yield install()
+    planner._ranked.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("fp8_launched", "dtype"),
+    [
+        ("mixed", torch.float32),
+        thorough("fp8-only", torch.bfloat16),
+        thorough("bf16", torch.float16),
+    ],
+    indirect=["fp8_launched"],
+)
+def test_fp8_rounding(fp8_launched, dtype):
+    fp8.test_fp8_rounds_once_with_ties_to_even(TARGET, dtype, 9)
+    fp8.test_fp8_scale_doubles_just_above_448(TARGET, dtype, 9)
+    fp8.test_fp8_activations_are_not_rounded_again(TARGET, 9, 8)
+    fp8.test_fp8_leaves_the_weights_as_they_are(TARGET, 9, 40)
+    assert {"quantize_fp8", "gemm"} <= fp8_launched
+
+
+@pytest.mark.parametrize("fp8_launched", ["mixed", thorough("bf16")], indirect=True)
+def test_fp8_products(fp8_launched):
+    for case in "largest-x", "largest-w":
+        fp8.test_fp8_contract(TARGET, case, 5)
+    fp8.test_fp8_tiny_huge_and_zero_tokens_side_by_side(TARGET, 5)
+    fp8.test_fp8_nan_reaches_exactly_the_outputs_that_it_feeds(TARGET, 5, "inf")
+    assert {"quantize_fp8", "gemm"} <= fp8_launched
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["mxfp4", "fp8", "unquantized"])
+def test_the_first_use_check_finds_no_fault(install, mode):
+    install()
+    assert list(BACKENDS["triton"].faults(Subject(torch.device("cpu"), mode))) == []
