@@ -82,8 +82,8 @@ def mix(
 ) -> Tensor:
     """`moe`, for a layer or an operator that holds the experts' tensors itself."""
     gate_up, down, interleaved, glu = experts
-    operands = x, ids, weights, *gate_up.tensors, *down.tensors
     if type(glu) is SwiGLU and not is_dynamo_compiling():
+        operands = x, ids, weights, *gate_up.tensors, *down.tensors
         try:
             key = (
                 *(x.shape, x.dtype, ids.shape, ids.dtype, weights.shape, weights.dtype),
@@ -97,7 +97,7 @@ def mix(
             if (result := repeat(operands, out)) is not None:
                 return result
 
-    inputs = {"x": x, "topk_ids": ids, "topk_weights": weights}
+    inputs: dict[str, object] = {"x": x, "topk_ids": ids, "topk_weights": weights}
     inputs |= _named_tensors("gate_up", gate_up) | _named_tensors("down", down)
     is_dispatched = direct.needs_operator({**inputs, "out": out})
     checks.check_moe(x, experts, ids, weights, activations, rule)
@@ -142,6 +142,6 @@ def _form(stack: Stack) -> object:
     return stack.shape, stack.layout, stack.rotation, has_bias
 
 
-def _named_tensors(name: str, stack: Stack) -> dict[str, Tensor]:
-    parts = zip(("codes", "scales", "bias"), stack.tensors, strict=False)
+def _named_tensors(name: str, stack: Stack) -> dict[str, object]:
+    parts = ("codes", stack.codes), ("scales", stack.scales), ("bias", stack.bias)
     return {f"the {part} of {name}": tensor for part, tensor in parts}

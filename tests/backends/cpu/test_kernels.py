@@ -78,7 +78,9 @@ def test_experts_side_by_side_give_the_same_bits(target, activations, rows):
         x[-1, -1], results = last_value, []
         for threads in 1, 3, 7:
             torch.set_num_threads(threads)
-            sums = grouped_linear(x, experts._held.gate_up, ids, activations, "even", "cpu")
+            sums = grouped_linear(
+                x, experts._held.gate_up._replace(bias=None), ids, activations, "even", "cpu"
+            )
             out = mxfp4.moe(x, experts, ids, weights, activations=activations, backend="cpu")
             results.append((sums, out))
         assert_close(results[0][1], layer.answer(x, ids, weights, activations), activations)

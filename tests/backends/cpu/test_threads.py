@@ -11,6 +11,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends.cpu import threads as pool
+from mxfp4._ops import prepared
 from mxfp4._runtime import cxx
 from tests.support import ALL_MODES, answer, assert_right
 
@@ -45,6 +46,7 @@ def product():
 def lend(monkeypatch, parallel_for, threads):
     """Puts a Python function in the place of torch's pool."""
     function = PARALLEL_FOR(parallel_for)
+    prepared.calls.clear()
     monkeypatch.setattr(
         pool, "thread_pool", lambda: (ctypes.cast(function, ctypes.c_void_p).value, threads)
     )

@@ -7,6 +7,8 @@ import random
 import pytest
 import torch
 
+from mxfp4._backends import for_target
+from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.budget import within_budget
@@ -153,12 +155,11 @@ def test_the_budget_drops_the_kernels_that_are_missed_least():
     assert within_budget(times, 2) == {"b", "d"}
 
 
-def test_a_layout_that_the_kernels_do_not_know_is_refused():
+def test_a_layout_that_the_kernels_do_not_know_is_declined():
     other = copy.copy(SHUFFLED)
     other.name = "other"
     gemm = Gemm.dense(8, 64, 64, torch.device("cuda"), other)
-    with pytest.raises(ValueError, match="'other' layout"):
-        planner.choose(gemm, H100_SMS)
+    assert not list(for_target("sm_90").plans(Call(gemm)))
 
 
 def test_batches_in_a_tuning_bucket_are_offered_the_same_plans():
