@@ -86,6 +86,16 @@ def _rewrite_as_quark(folder):
         config["quantization_config"]["global_quant_config"]["input_tensors"] = None
 
 
+def add_pre_quant_scales(folder):
+    """As calibration gives dense layers in rotated W4A4. Layers of one width get the same."""
+    with edited_tensors(folder) as tensors:
+        for name, codes in list(tensors.items()):
+            if name.endswith(".weight_packed") and ".experts." not in name:
+                generator = torch.Generator().manual_seed(0)
+                scale = 0.25 + 0.75 * torch.rand(2 * codes.shape[1], generator=generator)
+                tensors[name.replace("weight_packed", "pre_quant_scale")] = scale.bfloat16()
+
+
 class Store:
     def __init__(self, parent):
         self._parent = parent

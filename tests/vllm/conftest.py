@@ -2,15 +2,18 @@
 
 import importlib.metadata
 import os
+from functools import partial
 
 import pytest
 import torch
 
 
-def _topk_softmax(weights, ids, unused, logits, renormalize=False, *more, **options):
-    weights[:], ids[:] = logits.float().softmax(1).topk(ids.shape[1])
-    if renormalize:
-        weights /= weights.sum(1, keepdim=True)
+def _top_k(score, weights, ids, unused, logits, renormalize=False, bias=None, scale=1, **options):
+    """vLLM's routing kernels."""
+    scores, bias = score(logits.float()), options.get("e_score_correction_bias", bias)
+    ids[:] = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
+    weights[:] = scores.gather(1, ids.long())
+    weights *= scale / weights.sum(1, keepdim=True) if renormalize else scale
 
 
 def _pose_as_a_cpu_build():
@@ -20,11 +23,13 @@ def _pose_as_a_cpu_build():
     from vllm.platforms.cpu import CpuPlatform
 
     platforms.current_platform = CpuPlatform()
-    for name in "silu_and_mul", "silu_and_mul_with_clamp", "gelu_and_mul", "gelu_tanh_and_mul":
-        setattr(torch.ops._C, name, None)  # vLLM 0.26 looks these up as it builds a layer
+    gates = "silu_and_mul", "silu_and_mul_with_clamp", "gelu_and_mul", "gelu_tanh_and_mul"
+    for name in *gates, "gelu_new", "gelu_quick":
+        setattr(torch.ops._C, name, None)  # vLLM looks these up as it builds a layer
     from vllm import _custom_ops
 
-    _custom_ops.topk_softmax = _topk_softmax
+    _custom_ops.topk_softmax = partial(_top_k, partial(torch.softmax, dim=1))
+    _custom_ops.topk_sigmoid = partial(_top_k, torch.sigmoid)
 
 
 try:

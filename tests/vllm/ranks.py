@@ -41,24 +41,32 @@ def _start_groups():
 
 
 @contextmanager
-def _as_rank(rank, ranks):
+def as_rank(rank, tp=1, pcp=1, dp=1):
+    """Ranks are numbered as vLLM does, with those of tensor parallelism next to each other."""
+    places = {
+        distributed.get_tp_group(): (rank % tp, tp),
+        distributed.get_pcp_group(): (rank // tp % pcp, pcp),
+        distributed.get_dp_group(): (rank // tp // pcp, dp),
+        distributed.get_ep_group(): (rank, tp * pcp * dp),
+    }
     with ExitStack() as stack:
-        for group in distributed.get_tp_group(), distributed.get_ep_group():
-            stack.enter_context(mock.patch.multiple(group, rank_in_group=rank, world_size=ranks))
+        for group, (place, size) in places.items():
+            stack.enter_context(mock.patch.multiple(group, rank_in_group=place, world_size=size))
         stack.enter_context(mock.patch("gc.collect"))  # it would take most of the time
         if DEVICE == "cpu":
             stack.enter_context(mock.patch("torch.accelerator.empty_cache"))
         yield
 
 
-def configs_and_models(folder, ranks=1, adjust=lambda config: None, **options):
+def configs_and_models(folder, tp=1, adjust=lambda config: None, pcp=1, dp=1, **options):
     """Those of each rank. `adjust` can set what vLLM would not allow on this device."""
-    for rank in range(ranks):
+    for rank in range(tp * pcp * dp):
         config = engine_config(folder, **options)
-        config.parallel_config.tensor_parallel_size = ranks
+        parallel = config.parallel_config
+        parallel.tensor_parallel_size, parallel.prefill_context_parallel_size = tp, pcp
         adjust(config)
         _start_groups()
-        with set_current_vllm_config(config), _as_rank(rank, ranks):
+        with set_current_vllm_config(config), as_rank(rank, tp, pcp, dp):
             model = get_model(vllm_config=config)
         yield config, model
 

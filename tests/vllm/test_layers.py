@@ -7,7 +7,7 @@ import torch
 import vllm
 
 from tests.models.checkpoints import edited_quantization, edited_tensors
-from tests.vllm.checkpoints import KINDS
+from tests.vllm.checkpoints import KINDS, add_pre_quant_scales
 from tests.vllm.compare import assert_same_layers, inputs, our_layers
 from tests.vllm.ranks import DEVICE, load
 
@@ -120,6 +120,16 @@ def test_scales_of_type_e8m0_are_not_cast(checkpoint, kind, tmp_path):
         for name in [name for name in tensors if name.endswith(".weight_scale")]:
             tensors[name] = tensors[name].view(torch.float8_e8m0fnu)
     assert_same_layers(load(folder), checkpoint(kind))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_factors_of_a_layers_input_are_applied(checkpoint, tmp_path, ranks):
+    folder = checkpoint.copy("llama-rotated", tmp_path)
+    add_pre_quant_scales(folder)
+    models = load(folder, ranks)
+    assert_same_layers(models, folder)
+    with pytest.raises(AssertionError):
+        assert_same_layers(models, checkpoint("llama-rotated"))
 
 
 @torch.inference_mode()

@@ -1,17 +1,23 @@
 """What the plug-in cannot run stops the start-up, by name."""
 
 import operator
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
-from vllm.config import LoRAConfig
+from vllm.config import LoRAConfig, WeightTransferConfig
 from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.model_loader import ShardedStateLoader
+from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+from vllm.v1.engine import core
+from vllm.v1.engine.core import EngineCore
 
 from tests.models.checkpoints import DOWN, UP, edited_json, edited_quantization, edited_tensors
-from tests.vllm.compare import our_layers
-from tests.vllm.ranks import engine_config, load
+from tests.vllm.compare import assert_same_layers, our_layers
+from tests.vllm.ranks import configs_and_models, engine_config, load
 
-EXPERTS = "model.layers.0.mlp.experts"
+EXPERTS, GATE = "model.layers.0.mlp.experts", "model.layers.0.mlp.gate_proj"
 
 
 def test_a_float_model(checkpoint):
@@ -77,6 +83,8 @@ def test_bad_options(checkpoint, options):
         ("offload_config.uva.cpu_offload_gb", 1, "with offloading"),
         ("offload_config.prefetch.offload_group_size", 2, "with offloading"),
         ("parallel_config.enable_eplb", True, "with load balancing"),
+        ("parallel_config.enable_dbo", True, "in micro-batches"),
+        ("weight_transfer_config", WeightTransferConfig(), "with reloaded weights"),
         ("lora_config", LoRAConfig(), "with LoRA"),
     ],
 )
@@ -113,11 +121,91 @@ def test_batch_invariance(checkpoint, monkeypatch):
         load(checkpoint("llama"), adjust=lambda _: monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1"))
 
 
-def test_reloading(checkpoint):
-    layers = our_layers(*load(checkpoint("qwen")))
-    for layer in layers["model.layers.0.self_attn.o_proj"], layers[EXPERTS]:
-        with pytest.raises(ValueError, match="with reloaded weights"):
-            layer.quant_method.process_weights_after_loading(layer)
+def _reload(model, worker):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    Worker.reload_weights(worker, is_checkpoint_format=False)
+
+
+def _sleep(model, worker):
+    from vllm.v1.worker.gpu_worker import Worker
+
+    Worker.sleep(worker, level=2)
+
+
+def _pack_again(model, worker):
+    for layer in our_layers(model).values():
+        layer.quant_method.process_weights_after_loading(layer)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt-oss"])
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (_reload, "with reloaded weights"),
+        (lambda model, _: initialize_layerwise_reload(model), "with reloaded weights"),
+        (lambda model, _: model.load_weights([]), "with reloaded weights"),
+        (_pack_again, "with reloaded weights"),
+        (_sleep, "sleep at level 2"),
+        (lambda _, engine: EngineCore.sleep(engine, 2), "sleep at level 2"),
+        (lambda model, it: ShardedStateLoader.save_model(model, it.folder), "a save of the model"),
+    ],
+)
+def test_steps_that_need_the_stored_weights_change_nothing(
+    checkpoint, tmp_path, kind, step, message
+):
+    ((config, model),) = configs_and_models(checkpoint(kind))
+    before = [(name, p.data_ptr()) for name, p in model.named_parameters()]
+    # Any use of such a worker or engine but to ask for its config would raise another error.
+    with pytest.raises(ValueError, match=message):
+        step(model, SimpleNamespace(vllm_config=config, folder=str(tmp_path)))
+    assert [(name, p.data_ptr()) for name, p in model.named_parameters()] == before
+    assert not list(tmp_path.iterdir())
+    assert_same_layers([model], checkpoint(kind))
+
+
+@pytest.mark.parametrize(("quantization", "level"), [("mxfp4_kernels", 1), (None, 2)])
+def test_other_sleeps_are_left_to_vllm(checkpoint, quantization, level):
+    engine_config(checkpoint("llama"))  # which wraps the engine's method
+    config = engine_config(checkpoint("llama"), quantization=quantization)
+    engine = mock.Mock(vllm_config=config, **{"pause_scheduler.return_value": None})
+    if states := getattr(core, "CheckpointState", None):
+        engine._checkpoint_state = states.RUNNING
+    EngineCore.sleep(engine, level)
+    engine.model_executor.sleep.assert_called_once_with(level)
+
+
+def test_a_float_model_can_still_be_reloaded(checkpoint):
+    load(checkpoint("llama"))
+    (model,) = load(checkpoint("float-llama"), quantization=None)
+    initialize_layerwise_reload(model)
+    assert model.model.norm.weight.is_meta
+
+
+def test_a_missing_norm(checkpoint, tmp_path):
+    folder = checkpoint.copy("llama", tmp_path)
+    with edited_tensors(folder) as tensors:
+        del tensors["model.norm.weight"]
+    with pytest.raises(ValueError, match="norm', since some or all of its weight was not"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("kind", "scales", "message"),
+    [
+        ("llama-rotated", {UP: (1, 128)}, "the same 128 values"),
+        ("llama-rotated", {UP: (1, 128), GATE: (0.5, 128)}, "the same 128 values"),
+        ("llama-rotated", {DOWN: (1, 128)}, "the same 256 values"),
+        ("qwen-rotated", {f"{EXPERTS}.0.up_proj": (1, 128)}, "only dense layers have one"),
+    ],
+)
+def test_factors_of_the_input_that_cannot_be_applied(checkpoint, tmp_path, kind, scales, message):
+    folder = checkpoint.copy(kind, tmp_path)
+    with edited_tensors(folder) as tensors:
+        for layer, (value, size) in scales.items():
+            tensors[f"{layer}.pre_quant_scale"] = torch.full([size], value, dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=message):
+        load(folder)
 
 
 @pytest.mark.parametrize(

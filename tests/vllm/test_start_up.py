@@ -1,6 +1,7 @@
 """What the plug-in does to vLLM's start-up, with the flag and without."""
 
 import logging
+import re
 import sys
 from collections import Counter
 from logging.handlers import BufferingHandler
@@ -20,7 +21,9 @@ from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tenso
 )
 
 import mxfp4
+from mxfp4._backends import Gfx950, Triton
 from mxfp4._integrations.vllm import engine, gates, register
+from mxfp4._ops import planning
 from tests.models.checkpoints import edited_quantization
 from tests.vllm.compare import our_layers
 from tests.vllm.ranks import MAX_TOKENS, engine_config, load
@@ -55,14 +58,31 @@ def test_the_entry_point_cannot_stop_a_vllm_that_lacks_the_hook(monkeypatch, cap
     assert "mxfp4 cannot plug into this vLLM" in caplog.text
 
 
-def test_one_line_says_what_runs_on_what(checkpoint, monkeypatch):
+@pytest.fixture
+def log(monkeypatch):
     handler = BufferingHandler(10)
     monkeypatch.setattr(logging.getLogger("vllm.mxfp4"), "handlers", [handler])
+    return handler.buffer
+
+
+def test_one_line_says_what_runs_on_what(checkpoint, log):
     load(checkpoint("qwen-rotated"))
-    (line,) = (record.getMessage() for record in handler.buffer)
+    (line,) = (record.getMessage() for record in log)
     assert line.startswith("mxfp4 runs 2 dense layers (W4A4, rule ceil, rotated) on the ")
     assert " and 1 expert layers (W4A4, rule ceil, rotated) on the " in line
     assert line.endswith(f"up to {MAX_TOKENS} tokens.")
+
+
+@pytest.mark.parametrize(
+    ("mode", "dense"), [("mxfp4", "gfx950"), ("fp8", "triton"), ("unquantized", "triton")]
+)
+def test_the_line_names_the_back_end_of_each_mode(checkpoint, log, monkeypatch, mode, dense):
+    monkeypatch.setattr(engine, "warm_up", mock.Mock())
+    backends = [Gfx950("gfx950"), Triton("gfx950")]
+    monkeypatch.setattr(planning, "candidates", lambda name, device: list(backends))
+    load(checkpoint("qwen"), additional_config={"mxfp4": {"activations": mode}})
+    found = re.findall(r"(\w+) layers \(.*?\) on the (\w+) back end", log[0].getMessage())
+    assert found == [("dense", dense), ("expert", "triton")]
 
 
 @pytest.fixture

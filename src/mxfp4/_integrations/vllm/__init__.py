@@ -2,10 +2,12 @@
 
 selector, hooks     what vLLM is given at start-up, and the check of its version
 configs             vLLM's own config for each kind of checkpoint, which now picks our methods
-recipes             what a checkpoint's config says of one of vLLM's layers
 engine              the engine's settings, the warm-up and the log line
 linear, experts     the two methods, with the gates in gates.py
 parameters          what vLLM's loaders fill
+side_tensors        what is stored beside a weight, and how it gets past those loaders
+loading             what a model's own loader would miss
+wrappers            the few functions of vLLM's that we wrap, for want of a hook
 gpt_oss             that model's shards, and the layouts that its own loader passes over
 """
 

@@ -4,6 +4,7 @@ They stay subclasses, under their own `get_name`, because vLLM's models and load
 """
 
 import copy
+import functools
 from typing import Any
 
 import torch
@@ -18,22 +19,32 @@ from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.model_executor.layers.quantization.quark.quark import QuarkConfig
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from mxfp4._checkpoints import compressed_tensors, published, quark
+from mxfp4._checkpoints import compressed_tensors, published, quark, recipes
+from mxfp4._checkpoints.files import CheckpointError
+from mxfp4._checkpoints.recipes import FILE, NotOurs, Reader
 from mxfp4._checkpoints.schemes import unsupported
-from mxfp4._integrations.vllm import gpt_oss, recipes
+from mxfp4._checkpoints.targets import Site
+from mxfp4._integrations.vllm import gpt_oss, wrappers
 from mxfp4._integrations.vllm.engine import Engine
 from mxfp4._integrations.vllm.experts import Mxfp4KernelsExpertsMethod
 from mxfp4._integrations.vllm.linear import Mxfp4KernelsLinearMethod
-from mxfp4._integrations.vllm.recipes import FILE, NotOurs, Reader, Site
 
 _ADDED_BY_VLLM = ("total_num_heads", "total_num_kv_heads")
 _GPT_OSS_IN_VLLM = "gpt_oss_mxfp4"
 
+wrappers.install()  # each of vLLM's processes imports this module as it unpickles our config
+
 
 class _Ours(QuantizationConfig):
+    picks_mxfp4_kernels = True
     reader: Reader
     _is_gpt_oss = _has_tied_head = False
-    _engine: Engine | None = None  # made in the process that builds the model
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        """Made in the process that builds the model."""
+        wrappers.install_in_worker()
+        return Engine(get_current_vllm_config(), self.reader)
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
@@ -42,29 +53,31 @@ class _Ours(QuantizationConfig):
         self._is_gpt_oss = hf_config.model_type == gpt_oss.MODEL_TYPE
         configs = hf_config, hf_config.get_text_config()
         self._has_tied_head = any(getattr(each, "tie_word_embeddings", False) for each in configs)
-        if isinstance(self.reader, recipes.GptOssReader) and not self._is_gpt_oss:
+        if isinstance(self.reader, recipes.PublishedReader) and not self._is_gpt_oss:
             raise unsupported(FILE, f"a {hf_config.model_type!r} model in gpt-oss's format in vLLM")
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         def rename(targets: dict[str, Any]) -> dict[str, Any]:
-            # This class knows how to rename a pattern, and to leave a class name alone.
+            # vLLM's own config knows how to rename a pattern.
             renamer = CompressedTensorsConfig(dict(targets), [], "")
             renamer.apply_vllm_mapper(hf_to_vllm_mapper)
-            return dict(renamer.target_scheme_map)
-
-        def rename_names(targets: dict[str, Any]) -> dict[str, Any]:  # such as a bare "lm_head"
-            names = {name: value for name, value in targets.items() if name.isidentifier()}
-            return {**hf_to_vllm_mapper.apply_dict(names), **rename(targets)}
+            # The mapper is written for tensors, with keys such as "lm_head." or "0.weight".
+            weights = hf_to_vllm_mapper.apply_dict(
+                {f"{name}.weight": targets[name] for name in targets if not name.startswith("re:")}
+            )
+            layers = {name.removesuffix(".weight"): value for name, value in weights.items()}
+            return {**renamer.target_scheme_map, **layers}
 
         super().apply_vllm_mapper(hf_to_vllm_mapper)
-        self.reader.rename(rename_names)
+        self.reader.rename(rename)
 
     def get_cache_scale_mapper(self) -> Any:
         """The one hook by which a config can rename a checkpoint's tensors."""
         mapper = super().get_cache_scale_mapper()
         return mapper | gpt_oss.renaming() if self._is_gpt_oss else mapper
 
-    def _site(self, layer: Any, prefix: str) -> Site | None:
+    def site(self, layer: Any, prefix: str) -> Site | None:
+        prefix = prefix.removeprefix(".")  # as GPT-2's and StableLM's heads have it
         stem, dot, name = prefix.rpartition(".")
         if isinstance(layer, RoutedExperts):
             names = layer.ckpt_gate_proj_name, layer.ckpt_up_proj_name, layer.ckpt_down_proj_name
@@ -80,9 +93,8 @@ class _Ours(QuantizationConfig):
         return None
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> Any:
-        if self._engine is None:
-            self._engine = Engine(get_current_vllm_config(), self.reader)
-        site = self._site(layer, prefix)
+        engine = self.engine  # which refuses bad settings before any layer takes memory
+        site = self.site(layer, prefix)
         if site is None:
             return super().get_quant_method(layer, prefix)
         recipe = self.reader.recipe(site)
@@ -95,8 +107,8 @@ class _Ours(QuantizationConfig):
                 return UnquantizedFusedMoEMethod(layer.moe_config)
             return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
         if site.has_experts:
-            return Mxfp4KernelsExpertsMethod(layer, recipe, self._engine, self._is_gpt_oss)
-        return Mxfp4KernelsLinearMethod(prefix, recipe, self._engine)
+            return Mxfp4KernelsExpertsMethod(layer, recipe, engine, self._is_gpt_oss)
+        return Mxfp4KernelsLinearMethod(prefix, recipe, engine)
 
 
 class CompressedTensorsOnOurKernels(_Ours, CompressedTensorsConfig):
@@ -111,10 +123,10 @@ class GptOssOnOurKernels(_Ours, GptOssMxfp4Config):
     pass
 
 
-_KINDS: dict[str, tuple[type[_Ours], type[Reader]]] = {
-    compressed_tensors.METHOD: (CompressedTensorsOnOurKernels, recipes.CompressedTensorsReader),
-    quark.METHOD: (QuarkOnOurKernels, recipes.QuarkReader),
-    published.GPT_OSS: (GptOssOnOurKernels, recipes.GptOssReader),
+_KINDS: dict[str, type[_Ours]] = {
+    compressed_tensors.METHOD: CompressedTensorsOnOurKernels,
+    quark.METHOD: QuarkOnOurKernels,
+    published.GPT_OSS: GptOssOnOurKernels,
 }
 
 
@@ -124,9 +136,11 @@ def for_checkpoint(config: dict[str, Any]) -> Any:
     if method not in _KINDS:
         known = ", ".join(map(repr, _KINDS))
         raise unsupported(FILE, f"a model with quant_method = {method!r} in vLLM; it runs {known}")
-    kind, reader_kind = _KINDS[method]
-    reader = reader_kind({key: config[key] for key in config if key not in _ADDED_BY_VLLM})
+    settings = {key: config[key] for key in config if key not in _ADDED_BY_VLLM}
+    reader = recipes.reader_for(settings | {"quant_method": method})
+    if not reader.has_mxfp4:
+        raise CheckpointError(FILE, "it has no MXFP4 weights; leave out --quantization")
     # vLLM edits what it is given. Every transform is ours to apply or to refuse.
-    result = kind.from_config(copy.deepcopy(config) | {"transform_config": None})
+    result = _KINDS[method].from_config(copy.deepcopy(config) | {"transform_config": None})
     result.reader = reader
     return result

@@ -9,16 +9,19 @@ import vllm
 from vllm import envs
 from vllm.logger import init_logger
 
-from mxfp4._backends import candidates
+from mxfp4._checkpoints.recipes import Reader, Recipe
 from mxfp4._core.experts import PackedExperts
-from mxfp4._core.format import Activations
+from mxfp4._core.format import Activations, Rule
 from mxfp4._core.tensor import PackedWeight
 from mxfp4._integrations.vllm import hooks
-from mxfp4._integrations.vllm.recipes import Reader, Recipe
 from mxfp4._layers.warm_up import warm_up
 from mxfp4._ops import checks
+from mxfp4._ops.planning import first_choice
+from mxfp4._ops.warm_up import largest_calls
 
-_logger = init_logger("vllm.mxfp4")  # vLLM shows only its own loggers
+Weights = PackedWeight | PackedExperts
+
+logger = init_logger("vllm.mxfp4")  # vLLM shows only its own loggers
 _SECTION = "mxfp4"
 _MODES: dict[Activations, str] = {"unquantized": "W4A16", "fp8": "W4A8", "mxfp4": "W4A4"}
 
@@ -46,8 +49,20 @@ def _check_features(config: Any) -> None:
     # vLLM's offloaders move parameters, which packed weights are not.
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
         raise refusal("with offloading", "leave out --cpu-offload-gb and --offload-group-size")
+    if config.weight_transfer_config:
+        raise refusal("with reloaded weights", "leave out --weight-transfer-config")
     if envs.VLLM_BATCH_INVARIANT:
         raise refusal("with VLLM_BATCH_INVARIANT", "its order of summation follows the batch size")
+
+
+def _backend(weights: Weights, dtype: torch.dtype, activations: Activations, rule: Rule) -> str:
+    """The one that runs these weights. A device's first choice may have no kernel for the mode."""
+    if isinstance(weights, PackedExperts):
+        call, *_ = largest_calls(weights._held, weights.device, 1, dtype, activations, rule)
+    else:
+        x = torch.empty((1, weights.shape[1]), dtype=dtype, device=weights.device)
+        call = checks.check_linear(x, weights, None, activations, rule, None)
+    return first_choice(call).backend.name
 
 
 class Engine:
@@ -56,17 +71,20 @@ class Engine:
         self._reader, self._activations = reader, _chosen_activations(config.additional_config)
         self.max_tokens: int = config.scheduler_config.max_num_batched_tokens
         self.has_lora = config.lora_config is not None
+        self.has_microbatches: bool = config.parallel_config.use_ubatching
         self.loads_weights: bool = config.load_config.load_format != "dummy"
-        self._unreported: dict[str, tuple[bool, Recipe]] = {}
-        self._warm: set[Hashable] = set()
+        self._expected = 0
+        self._counts: Counter[str] = Counter()
+        self._descriptions: dict[Hashable, str] = {}
 
     def activations(self, recipe: Recipe) -> Activations:
         return self._activations or recipe.scheme.activations
 
-    def enrol(self, name: str, recipe: Recipe, has_experts: bool) -> None:
-        self._unreported[name] = has_experts, recipe
+    def expect(self, layers: int) -> None:
+        """A model has been built, and this many of its layers are ours."""
+        self._expected = layers
 
-    def _describe(self, has_experts: bool, recipe: Recipe, device: torch.device) -> str:
+    def _describe(self, weights: Weights, recipe: Recipe, dtype: torch.dtype) -> str:
         activations, scheme = self.activations(recipe), recipe.scheme
         notes = [_MODES[activations]]
         notes += [f"rule {scheme.rule}"] if activations == "mxfp4" else []
@@ -75,43 +93,41 @@ class Engine:
             notes.append(f"in place of the checkpoint's {_MODES[scheme.activations]}")
         elif scheme.has_other_scales:
             notes.append("with other FP8 activation scales than the checkpoint's")
-        backend = candidates(None, device)[0].name
-        kind = "expert" if has_experts else "dense"
+        backend = _backend(weights, dtype, activations, scheme.rule)
+        kind = "expert" if isinstance(weights, PackedExperts) else "dense"
         return f"{kind} layers ({', '.join(notes)}) on the {backend} back end"
 
-    def report(self, device: torch.device) -> None:
-        """Acts for the first layer that has loaded, by when all have been built."""
-        if not self._unreported:
-            return
-        self._reader.check_all_found()
-        counts = Counter(self._describe(*layer, device) for layer in self._unreported.values())
-        self._unreported.clear()
-        is_checked = ".".join(vllm.__version__.split(".")[:2]) in hooks.CHECKED
-        _logger.info(
-            "mxfp4 runs %s; other layers keep vLLM's methods. Kernels cover up to %d tokens.%s",
-            " and ".join(f"{count} {what}" for what, count in counts.items()),
-            self.max_tokens,
-            "" if is_checked else f" It has not been tested with vLLM {vllm.__version__}.",
-        )
-
-    def warm_up(
+    def add_layer(
         self,
-        weights: PackedWeight | PackedExperts,
+        weights: Weights,
         form: Hashable,
         recipe: Recipe,
         dtype: torch.dtype,
         bias_dtype: torch.dtype | None = None,
         ranks: int = 1,
     ) -> None:
-        """Once for each `form`, which tells weights apart. `ranks` pool their tokens here."""
-        if (key := (form, recipe, dtype, bias_dtype)) in self._warm:
-            return
-        warm_up(
-            weights,
-            self.max_tokens * ranks,
-            dtype,
-            activations=self.activations(recipe),
-            rule=recipe.scheme.rule,
-            bias_dtype=bias_dtype,
+        """Warms up once for each `form`, which tells weights apart. `ranks` pool their tokens."""
+        if (key := (form, recipe, dtype, bias_dtype)) not in self._descriptions:
+            self._reader.check_all_found()
+            warm_up(
+                weights,
+                self.max_tokens * ranks,
+                dtype,
+                activations=self.activations(recipe),
+                rule=recipe.scheme.rule,
+                bias_dtype=bias_dtype,
+            )
+            self._descriptions[key] = self._describe(weights, recipe, dtype)
+        self._counts[self._descriptions[key]] += 1
+        if self._counts.total() == self._expected:
+            self._report()
+
+    def _report(self) -> None:
+        is_checked = ".".join(vllm.__version__.split(".")[:2]) in hooks.CHECKED
+        logger.info(
+            "mxfp4 runs %s; other layers keep vLLM's methods. Kernels cover up to %d tokens.%s",
+            " and ".join(f"{count} {what}" for what, count in self._counts.items()),
+            self.max_tokens,
+            "" if is_checked else f" It has not been tested with vLLM {vllm.__version__}.",
         )
-        self._warm.add(key)
+        self._counts.clear()

@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed import get_pcp_group
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
 
+from mxfp4._checkpoints.recipes import Recipe
 from mxfp4._core.format import BLOCK
 from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._integrations.vllm import gpt_oss, parameters
+from mxfp4._integrations.vllm import gpt_oss, parameters, side_tensors
 from mxfp4._integrations.vllm.engine import Engine, refusal
 from mxfp4._integrations.vllm.gates import gate_of
 from mxfp4._integrations.vllm.parameters import Loader
-from mxfp4._integrations.vllm.recipes import Recipe
 from mxfp4._layers import state
 from mxfp4._ops.moe import moe, pack_experts
 
@@ -32,6 +33,10 @@ def _check_features(layer: Any, engine: Engine) -> None:
             f"the experts {name!r} over {parallel.all2all_backend!r}",
             f"pass --all2all-backend {_GATHERING}",
         )
+    if engine.has_microbatches:  # they take turns inside vLLM's own kernels for experts
+        raise refusal(
+            f"the experts {name!r} in micro-batches", "leave out --enable-dbo and --ubatch-size"
+        )
     if layer.expert_map_manager.num_fused_shared_experts:
         raise refusal(f"{name!r} with shared experts fused in", "turn that fusion off")
     if layer.apply_router_weight_on_input:
@@ -45,8 +50,12 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
         self._glu, self._interleaved = gate_of(layer)
         self._name, self._recipe, self._engine = layer.layer_name, recipe, engine
         self._activations, self._is_gpt_oss = engine.activations(recipe), is_gpt_oss
-        self._parameters = parameters.Parameters(self._name)
-        engine.enrol(self._name, recipe, has_experts=True)
+        self.parameters = parameters.Parameters(self._name)
+        # vLLM gathers the ranks' tokens for us, except in expert parallelism that has only the
+        # ranks of prefill context parallelism to gather from. That it leaves to the method.
+        parallel = self.moe.moe_parallel_config
+        is_gathered = parallel.dp_size > 1 or parallel.is_sequence_parallel
+        self._gathers = parallel.use_all2all_kernels and not is_gathered
 
     def maybe_roundup_sizes(
         self,
@@ -80,7 +89,7 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
     ) -> None:
         inner, loader = intermediate_size_per_partition, extra_weight_attrs["weight_loader"]
         self._dtype = params_dtype
-        sides = parameters.side_tensors(self._name, self._recipe)
+        sides = side_tensors.checks(self._name, self._recipe)
         byte_loader = parameters.byte_loader(self._name, loader)
 
         def add(name: str, shape: tuple[int, ...], dtype: torch.dtype, load: Loader) -> None:
@@ -88,7 +97,7 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
             parameter = torch.nn.Parameter(data, requires_grad=False)
             # "group" tells vLLM's loader to cut scales as it does their weights.
             set_weight_attrs(parameter, {"weight_loader": load, "quant_method": "group"})
-            self._parameters.add(layer, name, parameter)
+            self.parameters.add(layer, name, parameter)
 
         for stem, n, k in (_GATE_UP, 2 * inner, hidden_size), (_DOWN, hidden_size, inner):
             for kind, per_byte in (self._recipe.codes, 2), (state.SCALES, BLOCK):
@@ -96,10 +105,10 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
             if self.moe.has_bias:
                 add(f"{stem}_bias", (n,), params_dtype, loader)
             for kind, check in sides.items():
-                self._parameters.add_inlet(layer, f"{stem}_{kind}", check)
+                self.parameters.add_receiver(layer, f"{stem}_{kind}", check)
         if self._is_gpt_oss and not self._recipe.is_stacked:
-            for name, take in gpt_oss.inlets(layer, self._kinds(), sides, self._share):
-                self._parameters.add_inlet(layer, name, take)
+            for name, take in gpt_oss.receivers(layer, self._kinds(), sides, self._share):
+                self.parameters.add_receiver(layer, name, take)
 
     def _kinds(self) -> list[str]:
         return [self._recipe.codes, state.SCALES, *(["bias"] if self.moe.has_bias else [])]
@@ -115,14 +124,13 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
         return MXFP4Tensor(codes, scales, rotation=self._recipe.rotation), tensors.get("bias")
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        self._parameters.check_first_load()
+        self.parameters.check_first_load()
         gate_up, gate_up_bias = self._loaded(layer, _GATE_UP)
         down, down_bias = self._loaded(layer, _DOWN)
-        self._engine.report(down.device)
         self._experts = pack_experts(
             gate_up, down, gate_up_bias, down_bias, self._interleaved, self._glu
         )
-        self._parameters.remove(layer)
+        self.parameters.remove(layer)
 
         self._local_ids: Tensor | None = layer.expert_map_manager.expert_map
         if self._local_ids is not None:
@@ -131,7 +139,7 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
             self._local_ids = padded.to(down.device)
         form = down.shape, self._glu, self._interleaved, self.moe.has_bias
         ranks = self.moe.dp_size * self.moe.pcp_size
-        self._engine.warm_up(self._experts, form, self._recipe, self._dtype, ranks=ranks)
+        self._engine.add_layer(self._experts, form, self._recipe, self._dtype, ranks=ranks)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -148,6 +156,14 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
         shared_experts: Any = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        ids = topk_ids if self._local_ids is None else self._local_ids[topk_ids]
+        if not self._gathers:
+            return self._run(x, topk_ids, topk_weights)
+        group = get_pcp_group()
+        gathered = (group.all_gather(part, dim=0) for part in (x, topk_ids, topk_weights))
+        own_share: Tensor = group.reduce_scatter(self._run(*gathered), dim=0)
+        return own_share
+
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        ids = ids if self._local_ids is None else self._local_ids[ids]
         rule = self._recipe.scheme.rule
-        return moe(x, self._experts, ids, topk_weights, activations=self._activations, rule=rule)
+        return moe(x, self._experts, ids, weights, activations=self._activations, rule=rule)

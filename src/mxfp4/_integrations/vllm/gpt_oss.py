@@ -23,7 +23,7 @@ _GATE_UP, _DOWN = "gate_up_proj", "down_proj"
 QUARK_PARTS = _GATE_UP, None, _DOWN
 # Where each part's rows go among the interleaved ones.
 _ROWS = {_GATE_UP: slice(None), "gate_proj": slice(0, None, 2), "up_proj": slice(1, None, 2)}
-_STORED = re.compile(r"\.experts\.(\d+)\.(\w+_proj)\.(\w+)(?:\.weight)?$")
+_STORED = re.compile(r"\.experts\.(\d+)\.(\w+_proj)\.(\w+)$")
 
 
 def share(whole: int, ranks: int, rank: int) -> range:
@@ -60,7 +60,7 @@ def _place(layer: Any, expert: int, part: str, kind: str, inner: range, tensor: 
         target.zero_()
 
 
-def inlets(
+def receivers(
     layer: Any, kinds: Sequence[str], sides: Mapping[str, Take], inner: range
 ) -> Iterator[tuple[str, Take]]:
     """By its new name, what to do with each tensor that this rank needs. vLLM drops the others."""
@@ -74,4 +74,4 @@ def inlets(
                     partial(_place, layer, local, part, kind, inner),
                 )
             for kind, check in sides.items():
-                yield f"stored_{expert}_{part}_{kind.removesuffix('.weight')}", check
+                yield f"stored_{expert}_{part}_{kind}", check

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from collections.abc import Iterable
 
 import vllm
 
@@ -28,12 +29,14 @@ _OVERRIDDEN = {
     f"{_EXPERTS}.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
 }
 _USED = (
+    "vllm.distributed:get_pcp_group",
     f"{_LAYERS}.fused_moe:RoutedExperts",
     f"{_LAYERS}.fused_moe:UnquantizedFusedMoEMethod",
     f"{_LAYERS}.linear:register_weight_loader_v2_supported_method",
     f"{_LAYERS}.quantization.compressed_tensors.compressed_tensors:CompressedTensorsConfig",
     f"{_LAYERS}.quantization.mxfp4:GptOssMxfp4Config",
     f"{_LAYERS}.quantization.quark.quark:QuarkConfig",
+    f"{_LAYERS}.vocab_parallel_embedding:UnquantizedEmbeddingMethod",
     "vllm.model_executor.models.utils:WeightsMapper",
     "vllm.model_executor.parameter:ModelWeightParameter",
 )
@@ -51,8 +54,8 @@ def _difference(name: str) -> str | None:
     return None
 
 
-def check() -> None:
-    for difference in filter(None, map(_difference, (*_USED, *_OVERRIDDEN))):
+def check(names: Iterable[str] = (*_USED, *_OVERRIDDEN)) -> None:
+    for difference in filter(None, map(_difference, names)):
         raise RuntimeError(
             f"mxfp4 cannot plug into vLLM {vllm.__version__}: {difference}; "
             f"install vLLM {' or '.join(CHECKED)}, or upgrade mxfp4"

@@ -10,10 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._core.rotation import HADAMARD
 from mxfp4._integrations.vllm.engine import Engine, refusal
-from mxfp4._integrations.vllm.recipes import Recipe
-from mxfp4._layers.state import is_hadamard
 
 Loader = Callable[..., Any]
 Take = Callable[[Tensor], object]
@@ -35,10 +32,14 @@ def check_filled(layer: str, name: str, tensor: Tensor) -> None:
         return
     gaps = tensor.isnan() if tensor.is_floating_point() else tensor.amin(-1) == _UNFILLED
     if gaps.any():
-        raise refusal(
-            f"{layer!r}, since some or all of its {name} was not loaded",
-            "the checkpoint lacks it, or has it in a form that vLLM's model does not read",
-        )
+        raise not_loaded(layer, name)
+
+
+def not_loaded(layer: str, name: str) -> ValueError:
+    return refusal(
+        f"{layer!r}, since some or all of its {name} was not loaded",
+        "the checkpoint lacks it, or has it in a form that vLLM's model does not read",
+    )
 
 
 def as_bytes(layer: str, tensor: Tensor) -> Tensor:
@@ -58,58 +59,36 @@ def byte_loader(layer: str, loader: Loader) -> Loader:
     return load
 
 
-def side_tensors(layer: str, recipe: Recipe) -> dict[str, Take]:
-    """What may be stored beside a weight but is not kept, with the check for each."""
-
-    def check_matrix(matrix: Tensor) -> None:
-        if not recipe.rotation:
-            raise refusal(
-                f"{layer!r}, which is stored with a rotation that the config does not give it",
-                f"name it among the targets of the transform {HADAMARD!r}",
-            )
-        if not is_hadamard(matrix):
-            raise refusal(f"the rotation of {layer!r}", "it is not Hadamard's matrix")
-
-    checks: dict[str, Take] = {
-        f"{transform}_input.weight": check_matrix for transform in recipe.transforms
-    }
-    if recipe.scheme.has_other_scales:  # our kernels find each token's scale themselves
-        checks["input_scale"] = lambda scale: None
-    return checks
-
-
 class Parameters:
-    """Adds parameters to a layer, and later takes them all away."""
+    """Adds parameters to a layer, and takes them all away once its weights are packed."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._is_spent = name, False
+        self._name, self.are_packed = name, False
         self._added: list[str] = []
 
     def add(self, layer: torch.nn.Module, name: str, parameter: Tensor) -> None:
-        child, _, leaf = name.rpartition(".")
-        if child:
-            layer.add_module(child, torch.nn.Module())
-            vars(layer)[name] = parameter  # the experts' loader passes the whole name to getattr
-            self._added.append(child)
-        setattr(layer.get_submodule(child), leaf, parameter)
+        setattr(layer, name, parameter)
         self._added.append(name)
 
-    def add_inlet(self, layer: torch.nn.Module, name: str, take: Take) -> None:
-        """An empty parameter, which hands what is loaded under its name to `take`."""
+    def add_loader(self, layer: torch.nn.Module, name: str, loader: Loader) -> Any:
+        """An empty parameter, which exists so that vLLM calls `loader` for tensors of its name."""
+        empty: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
+        empty.weight_loader = loader
+        self.add(layer, name, empty)
+        return empty
 
+    def add_receiver(self, layer: torch.nn.Module, name: str, take: Take) -> None:
         def load(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> bool:
-            take(loaded_weight)
+            take(loaded_weight.as_subclass(Tensor))
             return True
 
-        inlet: Any = torch.nn.Parameter(torch.empty(0, dtype=torch.float32), requires_grad=False)
-        inlet.weight_loader = load
-        self.add(layer, name, inlet)
+        self.add_loader(layer, name, load)
 
     def check_first_load(self) -> None:
-        if self._is_spent:
+        if self.are_packed:
             raise refusal(f"{self._name!r} with reloaded weights", "restart the server")
 
     def remove(self, layer: torch.nn.Module) -> None:
         for name in self._added:
             delattr(layer, name)
-        self._added, self._is_spent = [], True
+        self._added, self.are_packed = [], True
