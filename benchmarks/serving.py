@@ -3,8 +3,8 @@
 Decoding is 64 greedy steps after a 128-token prompt, and each time is the best of three or more.
 Every engine starts in a process of its own, with empty caches, and is timed while the others idle.
 
-The run fails if an engine's quantised layers, given the same inputs and the same routing, stray
-from the first engine's. A dense model's log-probabilities must agree too. A mixture's are only
+The run fails if the plug-in's layers, given the same inputs and the same routing, stray from the
+first stock engine's. A dense model's log-probabilities must agree too. A mixture's are only
 printed: one rounding can send a token to another expert, which moves them more than a fault might.
 """
 
@@ -266,6 +266,7 @@ def report(results: dict[str, dict[str, Any]], has_experts: bool) -> None:
     stock = [result for name, result in results.items() if not name.startswith("mxfp4")]
     if not stock:
         raise SystemExit("\n".join(faults))
+    notes: list[str] = []
     best = {speed: max(each["tokens_per_second"][speed] for each in stock) for speed in SPEEDS}
     print("Tokens a second, with the ratio to the fastest of vLLM's own engines")
     titles = *SPEEDS, "layer error", "log-prob. diff.", "start, s"
@@ -280,11 +281,14 @@ def report(results: dict[str, dict[str, Any]], has_experts: bool) -> None:
         print(f"{name:14}", *(f"{cell:>18}" for cell in cells))
         mode = name.rpartition(", ")[2]
         limit = LARGEST_LOGPROB_DIFFERENCE if mode == "W4A16" and not has_experts else torch.inf
-        # Written so that NaN fails.
+        # A wrong stock engine is still the one to beat. NaN fails both comparisons.
+        found = faults if name.startswith("mxfp4") else notes
         if not error < LARGEST_LAYER_ERROR[mode]:
-            faults.append(f"{name} has a layer that is too far from the first engine's")
+            found.append(f"{name} has a layer that is too far from the first engine's")
         if not difference < limit:
-            faults.append(f"{name} has log-probabilities that are too far from the first engine's")
+            found.append(f"{name} has log-probabilities that are too far from the first engine's")
+    for note in notes:
+        print("Note:", note)
     if faults:
         raise SystemExit("\n".join(faults))
 

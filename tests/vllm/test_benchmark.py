@@ -155,6 +155,11 @@ def test_a_wrong_or_missing_engine_fails_the_run(run, faults, message):
         run(**faults)
 
 
+def test_a_stock_engine_that_strays_is_named(run, capsys):
+    run(humming={"layer": 0.3})
+    assert "humming, W4A16 has a layer that is too far" in capsys.readouterr().out
+
+
 def test_only_a_dense_models_log_probabilities_must_agree(run, model, capsys):
     if "experts" in weight_names(model):
         run(mxfp4_kernels={"logprob": -0.06})
