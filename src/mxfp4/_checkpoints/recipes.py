@@ -21,7 +21,7 @@ from mxfp4._checkpoints.foreign import Foreign
 from mxfp4._checkpoints.rotations import Rotations
 from mxfp4._checkpoints.schemes import Scheme, unsupported
 from mxfp4._checkpoints.targets import Rename, Site, Targets
-from mxfp4._core.rotation import HADAMARD, Rotation
+from mxfp4._core.rotation import Rotation
 from mxfp4._layers import state
 
 FILE = Path(CONFIG)  # what errors name, for a config that comes without its folder
@@ -34,7 +34,6 @@ class Recipe(NamedTuple):
     scheme: Scheme
     codes: str  # the name of that tensor
     rotation: Rotation | None = None
-    transforms: tuple[str, ...] = (HADAMARD,)  # the names under which a matrix may be stored
     is_stacked: bool = False  # whether one stored tensor is known to hold all the experts
 
 
@@ -91,7 +90,7 @@ class Reader(ABC):
             scheme = self._agreed(site, "format, mode or rule", self._schemes(site, False))
         rotation = self._agreed(site, "rotation", self.rotations.of(site))
         if isinstance(scheme, Scheme):
-            return Recipe(scheme, self._CODES, rotation, self.rotations.names, self._IS_STACKED)
+            return Recipe(scheme, self._CODES, rotation, self._IS_STACKED)
         self.rotations.refuse(site)
         return scheme
 
