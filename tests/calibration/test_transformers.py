@@ -11,9 +11,16 @@ import mxfp4
 from mxfp4._calibration import fitting
 from mxfp4._tools.cli import main
 from mxfp4.nn import quantize_model
-from tests.models.hugging_face import MIXTURES, TINY, Auto, assert_same_model, logits, transformers
-from tests.models.test_eval import WORDS, save_tokenizer
+from tests.integrations.transformers.hugging_face import (
+    MIXTURES,
+    TINY,
+    Auto,
+    assert_same_model,
+    logits,
+    transformers,
+)
 from tests.support import relative_error
+from tests.tools.test_eval import WORDS, save_tokenizer
 
 W4A16 = {"activations": "unquantized"}
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}

@@ -8,7 +8,7 @@ import transformers
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import CHECKPOINTS, edited_json, edited_tensors
+from tests.checkpoints.samples import CHECKPOINTS, edited_json, edited_tensors
 
 _SIZES = {
     "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 200,

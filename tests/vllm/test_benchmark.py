@@ -12,7 +12,7 @@ import torch
 import vllm
 
 from benchmarks import serving
-from tests.models.checkpoints import edited_tensors
+from tests.checkpoints.samples import edited_tensors
 from tests.vllm.compare import assert_same_layers
 from tests.vllm.ranks import configs_and_models, engine_config, load
 

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.linear import LinearBase
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import edited_quantization, edited_tensors, tensors_in
+from tests.checkpoints.samples import edited_quantization, edited_tensors, tensors_in
 from tests.vllm.checkpoints import add_pre_quant_scales
 from tests.vllm.compare import our_layers
 from tests.vllm.ranks import DEVICE, configs_and_models, load

@@ -6,7 +6,7 @@ import pytest
 import torch
 import vllm
 
-from tests.models.checkpoints import edited_quantization, edited_tensors
+from tests.checkpoints.samples import edited_quantization, edited_tensors
 from tests.vllm.checkpoints import KINDS, add_pre_quant_scales
 from tests.vllm.compare import assert_same_layers, inputs, our_layers
 from tests.vllm.ranks import DEVICE, load

@@ -13,7 +13,7 @@ from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
 from vllm.v1.engine import core
 from vllm.v1.engine.core import EngineCore
 
-from tests.models.checkpoints import DOWN, UP, edited_json, edited_quantization, edited_tensors
+from tests.checkpoints.samples import DOWN, UP, edited_json, edited_quantization, edited_tensors
 from tests.vllm.compare import assert_same_layers, our_layers
 from tests.vllm.ranks import configs_and_models, engine_config, load
 

@@ -24,7 +24,7 @@ import mxfp4
 from mxfp4._backends import Gfx950, Triton
 from mxfp4._integrations.vllm import engine, gates, register
 from mxfp4._ops import planning
-from tests.models.checkpoints import edited_quantization
+from tests.checkpoints.samples import edited_quantization
 from tests.vllm.compare import our_layers
 from tests.vllm.ranks import MAX_TOKENS, engine_config, load
 

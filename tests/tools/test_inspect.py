@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import save_file
 
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import CHECKPOINTS, UP
+from tests.checkpoints.samples import CHECKPOINTS, UP
 
 
 def rows(path, capsys):

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     CHECKPOINTS,
     DOWN,
     PRODUCERS,
@@ -24,7 +24,7 @@ from tests.models.checkpoints import (
     shard,
     tensors_in,
 )
-from tests.models.hugging_face import (
+from tests.integrations.transformers.hugging_face import (
     Auto,
     assert_near,
     assert_same_model,

@@ -5,7 +5,7 @@ import torch
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     CHECKPOINTS,
     DOWN,
     PRODUCERS,
@@ -16,7 +16,7 @@ from tests.models.checkpoints import (
     edited_tensors,
     tensors_in,
 )
-from tests.models.hugging_face import (
+from tests.integrations.transformers.hugging_face import (
     TINY,
     assert_answers_as,
     assert_same_model,

@@ -8,8 +8,8 @@ import torch
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import DOWN, copy_of, edited_json, edited_tensors
-from tests.models.hugging_face import Auto, exact_model, quantized, transformers
+from tests.checkpoints.samples import DOWN, copy_of, edited_json, edited_tensors
+from tests.integrations.transformers.hugging_face import Auto, exact_model, quantized, transformers
 
 WORDS = [f"w{number}" for number in range(64)]
 

@@ -217,7 +217,7 @@ def test_a_second_call_reports_the_layers_that_keep_another_mode():
 @pytest.mark.parametrize("step", ["install", "finish", "warn_if_small"])
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_a_failure_after_calibration_leaves_the_model_as_it_was(monkeypatch, step, error):
-    from tests.models.hugging_face import exact_model, logits
+    from tests.integrations.transformers.hugging_face import exact_model, logits
 
     def everything(model):
         modules = [(name, each, set(vars(each))) for name, each in model.named_modules()]

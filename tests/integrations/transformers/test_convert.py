@@ -18,8 +18,7 @@ from safetensors.torch import save_file
 import mxfp4
 from mxfp4._checkpoints import safetensors_file
 from mxfp4._tools.cli import main
-from tests.models import hugging_face
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     CHECKPOINTS,
     UP,
     copy_of,
@@ -27,7 +26,13 @@ from tests.models.checkpoints import (
     shard,
     tensors_in,
 )
-from tests.models.hugging_face import Auto, assert_near, assert_same_model, logits
+from tests.integrations.transformers import hugging_face
+from tests.integrations.transformers.hugging_face import (
+    Auto,
+    assert_near,
+    assert_same_model,
+    logits,
+)
 
 conversion = pytest.importorskip("mxfp4._integrations.transformers.converting.conversion")
 quantized = partial(hugging_face.quantized, activations="unquantized")

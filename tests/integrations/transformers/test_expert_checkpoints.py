@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     CHECKPOINTS,
     edited_json,
     edited_quantization,
@@ -19,7 +19,7 @@ from tests.models.checkpoints import (
     shard,
     tensors_in,
 )
-from tests.models.hugging_face import (
+from tests.integrations.transformers.hugging_face import (
     MIXTURES,
     Auto,
     assert_answers_as,

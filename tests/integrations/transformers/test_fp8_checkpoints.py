@@ -5,7 +5,7 @@ import torch
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     CHECKPOINTS,
     DOWN,
     UP,
@@ -13,7 +13,14 @@ from tests.models.checkpoints import (
     edited_quantization,
     edited_tensors,
 )
-from tests.models.hugging_face import Auto, assert_same_model, logits, notes, quantized, settings
+from tests.integrations.transformers.hugging_face import (
+    Auto,
+    assert_same_model,
+    logits,
+    notes,
+    quantized,
+    settings,
+)
 
 theirs = pytest.importorskip("compressed_tensors.quantization")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import mxfp4
-from tests.models.checkpoints import CHECKPOINTS, PRODUCERS, copy_of, edited_quantization, shard
-from tests.models.hugging_face import (
+from tests.checkpoints.samples import CHECKPOINTS, PRODUCERS, copy_of, edited_quantization, shard
+from tests.integrations.transformers.hugging_face import (
     Auto,
     assert_answers_as,
     assert_same_model,

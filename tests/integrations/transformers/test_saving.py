@@ -9,7 +9,7 @@ from torch import nn
 
 import mxfp4
 from mxfp4.nn import quantize_model
-from tests.models.hugging_face import (
+from tests.integrations.transformers.hugging_face import (
     TINY,
     Auto,
     assert_answers_as,

@@ -8,7 +8,7 @@ import torch
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     CHECKPOINTS,
     DOWN,
     UP,
@@ -18,7 +18,7 @@ from tests.models.checkpoints import (
     edited_tensors,
     shard,
 )
-from tests.models.hugging_face import (
+from tests.integrations.transformers.hugging_face import (
     Auto,
     assert_near,
     assert_same_model,

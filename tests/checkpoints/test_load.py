@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import mxfp4
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     CHECKPOINTS,
     PRODUCERS,
     UP,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mxfp4
-from tests.models.checkpoints import CHECKPOINTS
+from tests.checkpoints.samples import CHECKPOINTS
 
 transformers = pytest.importorskip("transformers")
 Auto = transformers.AutoModelForCausalLM

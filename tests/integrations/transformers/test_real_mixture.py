@@ -9,10 +9,10 @@ import torch
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.hugging_face import original, transformers
+from tests.integrations.transformers.hugging_face import original, transformers
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
-BENCHMARK = Path(__file__).parents[2] / "benchmarks" / "perplexity.py"
+BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "perplexity.py"
 
 
 def perplexity(model, windows):

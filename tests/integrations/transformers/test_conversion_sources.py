@@ -10,7 +10,7 @@ import torch
 import mxfp4
 from mxfp4._calibration.result import Outcome
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     UP,
     edited_json,
     edited_quantization,
@@ -18,9 +18,15 @@ from tests.models.checkpoints import (
     shard,
     tensors_in,
 )
-from tests.models.hugging_face import TINY, assert_answers_as, exact_model, logits, transformers
-from tests.models.test_convert import contents, conversion
-from tests.models.test_eval import WORDS, save_tokenizer
+from tests.integrations.transformers.hugging_face import (
+    TINY,
+    assert_answers_as,
+    exact_model,
+    logits,
+    transformers,
+)
+from tests.integrations.transformers.test_convert import contents, conversion
+from tests.tools.test_eval import WORDS, save_tokenizer
 
 IDS = torch.randint(2, 14, (1, 128), generator=torch.Generator().manual_seed(0))
 VISION = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}

@@ -12,7 +12,7 @@ from mxfp4.nn import quantize_model
 
 pytest.importorskip("transformers")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def examples(page, language="python"):

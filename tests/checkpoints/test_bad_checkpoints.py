@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 import mxfp4
 from mxfp4._tools.cli import main
-from tests.models.checkpoints import (
+from tests.checkpoints.samples import (
     INDEX,
     PRODUCERS,
     UP,

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 import torch
 
-from tests.models.test_eval import WORDS, tokenizer_of
+from tests.tools.test_eval import WORDS, tokenizer_of
 
 Text = pytest.importorskip("mxfp4._integrations.transformers.texts").Text
 

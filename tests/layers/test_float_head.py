@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import mxfp4
-from tests.models.checkpoints import CHECKPOINTS, PRODUCERS
-from tests.models.hugging_face import logits, original, quantized
+from tests.checkpoints.samples import CHECKPOINTS, PRODUCERS
+from tests.integrations.transformers.hugging_face import logits, original, quantized
 
 MODELS = {
     "quantised": quantized,

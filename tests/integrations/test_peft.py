@@ -10,7 +10,12 @@ import pytest
 import torch
 
 import mxfp4
-from tests.models.hugging_face import Auto, assert_answers_as, exact_model, logits
+from tests.integrations.transformers.hugging_face import (
+    Auto,
+    assert_answers_as,
+    exact_model,
+    logits,
+)
 
 peft = pytest.importorskip("peft")
 TOKENS = torch.arange(2, 18)[None]

@@ -11,9 +11,13 @@ import torch
 import mxfp4
 from mxfp4._checkpoints.recipes import NotOurs, reader_for
 from mxfp4._checkpoints.targets import Site, Targets
-from tests.models.checkpoints import DOWN, PRODUCERS, UP, copy_of, edited_quantization
-from tests.models.hugging_face import exact_model, settings
-from tests.models.test_expert_checkpoints import EXPERTS, experts_of, stored_by_hand
+from tests.checkpoints.samples import DOWN, PRODUCERS, UP, copy_of, edited_quantization
+from tests.integrations.transformers.hugging_face import exact_model, settings
+from tests.integrations.transformers.test_expert_checkpoints import (
+    EXPERTS,
+    experts_of,
+    stored_by_hand,
+)
 
 match = pytest.importorskip("compressed_tensors.utils.match")
 

@@ -15,7 +15,7 @@ from torch import nn
 import mxfp4
 from mxfp4 import _moved
 
-DATA = Path(__file__).parent.parent / "data"
+DATA = Path(__file__).parent / "data"
 TOKENS = torch.arange(8)[None]
 MODES = "plain", "rotated"
 each_mode = pytest.mark.parametrize("mode", MODES)
@@ -219,7 +219,7 @@ def test_a_state_dict_with_other_layers_loads_with_the_skip_that_its_error_names
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2_moe", "mamba2"])
 def test_new_pickles_of_models_name_no_private_module(tmp_path, kind):
-    from tests.models.hugging_face import Auto, exact_model
+    from tests.integrations.transformers.hugging_face import Auto, exact_model
 
     (model := exact_model(kind, hidden_act="gelu_new")).save_pretrained(tmp_path / "float")
     report = mxfp4.nn.quantize_model(model)

@@ -1,1 +1,0 @@
-from tests.models.conftest import device  # noqa: F401
