@@ -1,4 +1,4 @@
-// What launch.py passes. Every field is eight bytes, so that no struct has padding.
+// What launch.py passes.
 #pragma once
 
 #include "isa/vectors.h"
@@ -51,7 +51,7 @@ struct QuantizeOperands {
   u8* scales;
 };
 
-// Each token's choices of expert, [tokens, top_k]. See _backends/moe.py.
+// Each token's choices of expert, [tokens, top_k]. See _backends/call.py.
 struct Picks {
   const u8* ids;
   i64 id_bytes;  // 4 or 8

@@ -47,7 +47,6 @@ constexpr int kGatherOffset = round_up(Ring::kBytes, sizeof(Table));
 constexpr int kTablesOffset = kGatherOffset + Gather::kBytes;
 static_assert(kTablesOffset + kTablesBytes <= SHARED_BYTES, "expert_plans.py has an outdated map");
 
-// expert_operands.py packs this field by field.
 struct SortedOperands {
   Operands all;  // x is read only by the fallback, and the scratch memory is for parking
   SortedPicks sorted;

@@ -10,7 +10,6 @@
 constexpr bool kGated = GATED, kSumsPicks = SUMS_PICKS;
 static_assert(kFused && kLiveTokens == 1 && (kSumsPicks || kSummedProducts == 1));
 
-// expert_operands.py packs this field by field.
 struct PickOperands {
   Operands all;  // the weights and biases are those of all the experts
   Routing routing;

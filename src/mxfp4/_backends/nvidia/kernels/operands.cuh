@@ -42,7 +42,6 @@ struct Schedule {
   u32 last_group_reciprocal;  // 2^31 / the token tiles in the last raster group, rounded up
 };
 
-// operands.py packs this field by field.
 struct Operands {
   Activations x;
   Weights weights;

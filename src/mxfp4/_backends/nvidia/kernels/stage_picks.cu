@@ -14,7 +14,6 @@ static_assert(kWarps % kRowWarps == 0);
 
 using Sort = PickSort<EXPERTS, kThreads>;
 
-// expert_operands.py packs this field by field.
 struct StagingOperands {
   Activations x;
   StagedRows staged;

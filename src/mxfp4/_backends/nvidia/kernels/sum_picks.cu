@@ -8,7 +8,6 @@ constexpr int kTokenLanes = FEATURES / kLaneValues;
 constexpr int kInFlight = 4;
 static_assert(kWarpSize % kTokenLanes == 0 && kTokenLanes % kInFlight == 0);
 
-// expert_operands.py packs this field by field.
 struct SumOperands {
   Routing routing;  // with no weights, each is 1
   const u32* row_of_pick;
