@@ -42,18 +42,12 @@ def linear(
             operands = x, weight._codes, weight._scales
         else:
             shape, operands = x._signature, (x._codes, x._scales, weight._codes, weight._scales)
+        key: tuple[object, ...] = shape, weight._signature, activations, rule, out_dtype, backend
         if bias is not None:
             operands += (bias,)
-        key = (
-            shape,
-            weight._signature,
-            None if bias is None else bias.is_nested,
-            None if out is None else out.is_nested,
-            activations,
-            rule,
-            out_dtype,
-            backend,
-        )
+            key += ("bias", bias.is_nested)
+        if out is not None:
+            key += ("out", out.is_nested)
         variants = prepared.calls[key]
     except (KeyError, AttributeError, TypeError, RuntimeError):  # the checks find any fault
         variants = ()

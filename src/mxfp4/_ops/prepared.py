@@ -10,6 +10,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from mxfp4._backends.call import Call, Run
 from mxfp4._core.memory import can_write_directly
@@ -71,7 +72,7 @@ def _write(
 ) -> Tensor:
     if can_write_directly(out, operands):
         run(operands, out)
-        torch.autograd.graph.increment_version(out)
+        increment_version(out)
         return out
     run(operands, result := new_out())
     return out.copy_(result)
