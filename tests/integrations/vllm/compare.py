@@ -6,7 +6,7 @@ from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLine
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 import mxfp4
-from tests.vllm.ranks import DEVICE
+from tests.integrations.vllm.ranks import DEVICE
 
 TOKENS = 9
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}

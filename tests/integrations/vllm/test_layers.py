@@ -7,9 +7,9 @@ import torch
 import vllm
 
 from tests.checkpoints.samples import edited_quantization, edited_tensors
-from tests.vllm.checkpoints import KINDS, add_pre_quant_scales
-from tests.vllm.compare import assert_same_layers, inputs, our_layers
-from tests.vllm.ranks import DEVICE, load
+from tests.integrations.vllm.checkpoints import KINDS, add_pre_quant_scales
+from tests.integrations.vllm.compare import assert_same_layers, inputs, our_layers
+from tests.integrations.vllm.ranks import DEVICE, load
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -18,9 +18,9 @@ from vllm.model_executor.layers.linear import LinearBase
 import mxfp4
 from mxfp4._tools.cli import main
 from tests.checkpoints.samples import edited_quantization, edited_tensors, tensors_in
-from tests.vllm.checkpoints import add_pre_quant_scales
-from tests.vllm.compare import our_layers
-from tests.vllm.ranks import DEVICE, configs_and_models, load
+from tests.integrations.vllm.checkpoints import add_pre_quant_scales
+from tests.integrations.vllm.compare import our_layers
+from tests.integrations.vllm.ranks import DEVICE, configs_and_models, load
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's attention has no float32")
 ONLY_0_26 = pytest.mark.skipif(

@@ -25,8 +25,8 @@ from mxfp4._backends import Gfx950, Triton
 from mxfp4._integrations.vllm import engine, gates, register
 from mxfp4._ops import planning
 from tests.checkpoints.samples import edited_quantization
-from tests.vllm.compare import our_layers
-from tests.vllm.ranks import MAX_TOKENS, engine_config, load
+from tests.integrations.vllm.compare import our_layers
+from tests.integrations.vllm.ranks import MAX_TOKENS, engine_config, load
 
 PACKAGE = "mxfp4._integrations.vllm"
 

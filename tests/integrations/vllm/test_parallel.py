@@ -10,8 +10,8 @@ from vllm import distributed
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe import MoERunner
 
-from tests.vllm.compare import inputs
-from tests.vllm.ranks import as_rank, configs_and_models
+from tests.integrations.vllm.compare import inputs
+from tests.integrations.vllm.ranks import as_rank, configs_and_models
 
 
 class Collectives:

@@ -13,8 +13,8 @@ import vllm
 
 from benchmarks import serving
 from tests.checkpoints.samples import edited_tensors
-from tests.vllm.compare import assert_same_layers
-from tests.vllm.ranks import configs_and_models, engine_config, load
+from tests.integrations.vllm.compare import assert_same_layers
+from tests.integrations.vllm.ranks import configs_and_models, engine_config, load
 
 SMALL = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 64, "vocab_size": 64}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mxfp4
-from tests.vllm.ranks import ENGINE
+from tests.integrations.vllm.ranks import ENGINE
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

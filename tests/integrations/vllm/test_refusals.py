@@ -14,8 +14,8 @@ from vllm.v1.engine import core
 from vllm.v1.engine.core import EngineCore
 
 from tests.checkpoints.samples import DOWN, UP, edited_json, edited_quantization, edited_tensors
-from tests.vllm.compare import assert_same_layers, our_layers
-from tests.vllm.ranks import configs_and_models, engine_config, load
+from tests.integrations.vllm.compare import assert_same_layers, our_layers
+from tests.integrations.vllm.ranks import configs_and_models, engine_config, load
 
 EXPERTS, GATE = "model.layers.0.mlp.experts", "model.layers.0.mlp.gate_proj"
 

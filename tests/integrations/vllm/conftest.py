@@ -45,6 +45,6 @@ else:
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """Gives the folder of a kind of checkpoint. Copy it before changing it."""
-    from tests.vllm.checkpoints import Store
+    from tests.integrations.vllm.checkpoints import Store
 
     return Store(tmp_path_factory.mktemp("checkpoints"))
