@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import mxfp4
+from mxfp4._tools.cli import main
 from tests.integrations.transformers.hugging_face import (
     Auto,
     assert_answers_as,
@@ -59,6 +60,31 @@ def test_gradients_are_the_float_models_and_adapters_come_back(tmp_path, device,
     model.save_pretrained(tmp_path / "adapter")
     base = mxfp4.from_pretrained(tmp_path / "base", device=device)
     assert_answers_as(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), floats)
+
+
+def test_a_new_adalora_adapter_trains():
+    config = peft.AdaLoraConfig(target_modules=["q_proj"], total_step=9, init_lora_weights=False)
+    found = []
+    for model in packed("llama"), exact_model("llama"):
+        torch.manual_seed(0)
+        found.append(gradients(peft.get_peft_model(model, copy.deepcopy(config))))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_a_new_adapter_that_reads_the_weight_is_told_of_skip(start):
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=start)
+    with pytest.raises(TypeError, match="name that layer in `skip`"):
+        peft.get_peft_model(packed("llama"), config)
+
+
+def test_a_model_with_a_compiled_block_takes_adapters():
+    models = packed("llama"), exact_model("llama")
+    for block in (model.model.layers[0] for model in models):
+        block.mlp = torch.compile(block.mlp, backend="eager")
+    model, floats = (with_adapters(model, ["q_proj"]) for model in models)
+    with torch.compiler.set_stance("force_eager"):
+        assert_answers_as(model, floats)
 
 
 @pytest.mark.parametrize("options", [{}, {"skip": ()}])
@@ -212,6 +238,34 @@ def test_other_targets_that_need_float_weights_are_refused(options, words):
         with_adapters(packed("llama"), ["q_proj"], **options)
 
 
+def test_prompt_tuning_is_refused_if_it_would_not_train_a_packed_module():
+    peft.get_peft_model(packed("llama"), peft.PromptTuningConfig(**PROMPT))
+    config = peft.PromptTuningConfig(**PROMPT, modules_to_save=["down_proj"])
+    with pytest.raises(ValueError, match=r"modules_to_save holds .*down_proj"):
+        peft.get_peft_model(packed("llama"), config)
+
+
+def test_an_adapter_in_a_checkpoints_folder_is_applied(tmp_path):
+    packed("llama").save_pretrained(tmp_path)
+    (tuned := with_adapters(exact_model("llama"))).save_pretrained(tmp_path)
+    assert_answers_as(mxfp4.from_pretrained(tmp_path), tuned)
+    (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
+    with pytest.raises(ValueError, match=r"adapter_model\.bin: a pickle"):
+        mxfp4.from_pretrained(tmp_path)
+
+
+def test_an_adapter_in_a_sources_folder_stops_a_conversion(tmp_path, capsys):
+    source, out = tmp_path / "source", tmp_path / "out"
+    (floats := exact_model("llama")).save_pretrained(source)
+    with_adapters(exact_model("llama")).save_pretrained(source)
+    assert main(["convert", str(source), str(out)]) == 1
+    assert "this adapter would be left out" in capsys.readouterr().err
+    (source / "adapter_model.safetensors").unlink()
+    assert main(["convert", str(source), str(out)]) == 0
+    assert not (out / "adapter_config.json").exists()
+    assert_answers_as(mxfp4.from_pretrained(out), floats)
+
+
 @pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
 def test_transformers_loads_an_adapter_on_dense_layers(tmp_path, kind):
     exact_model(kind).save_pretrained(tmp_path / "float")
@@ -277,3 +331,14 @@ def test_a_peft_whose_internals_differ_is_refused_by_name(monkeypatch):
     monkeypatch.delattr(f"peft.utils.transformers_weight_conversion.{name}")
     with pytest.raises(ImportError, match=rf"cannot work with peft .*:{name} is missing"):
         runpy.run_path(peft_checks.__file__)
+
+
+def test_a_peft_that_lacks_a_guarded_method_still_serves_float_models(monkeypatch):
+    from mxfp4._integrations import guards
+
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    for name in "inject_adapter", "merge_adapter":  # so that they are put back
+        monkeypatch.setattr(tuner, name, getattr(tuner, name))
+    monkeypatch.delattr(tuner, "merge_and_unload")
+    guards._guard(tuner.__module__)
+    assert gradients(with_adapters(exact_model("llama")))

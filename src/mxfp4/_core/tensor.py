@@ -268,10 +268,20 @@ class PackedWeight(_Storage):
         """The float type of the layer that holds it, which model code casts inputs to, or bf16."""
         return self._dtype
 
+    @property
+    def requires_grad(self) -> bool:
+        """Always false. Code that freezes a layer may set it so again."""
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, requires_grad: bool) -> None:
+        if requires_grad:
+            raise TypeError(_NOT_A_TENSOR)
+
     def __matmul__(self, other: object) -> NoReturn:
         raise TypeError(_NOT_A_TENSOR)
 
-    __rmatmul__ = __matmul__
+    __rmatmul__ = __mul__ = __rmul__ = __add__ = __radd__ = __matmul__
 
     @classmethod
     def __torch_function__(cls, *args: object, **kwargs: object) -> NoReturn:
@@ -281,7 +291,9 @@ class PackedWeight(_Storage):
         raise AttributeError(_NOT_A_TENSOR)
 
     # What model code most often asks of a weight. A __getattr__ would slow every other attribute.
-    T = mT = t = data = detach = view = reshape = transpose = contiguous = property(_refuse)
+    T = mT = t = data = detach = view = reshape = transpose = contiguous = is_meta = property(
+        _refuse
+    )
 
     def _rows(self, first: int, count: int) -> PackedWeight:
         """A view. Each end must be at a multiple of 32 rows, or at the weight's own."""
@@ -299,7 +311,8 @@ class PackedWeight(_Storage):
         """The same weight on `device`, packed for it."""
         if isinstance(device, torch.dtype):
             raise TypeError(
-                f"to() takes a device, not {device}; use .unpack().dequantize({device})"
+                f"to() takes a device, not {device}; use .unpack().dequantize({device}). "
+                f"{_NOT_A_TENSOR}"
             )
         codes, scales = (tensor.to(device) for tensor in self._intact())
         moved = self._wrap(codes, scales, self._shape, self._layout, self._rotation)

@@ -8,44 +8,45 @@ has made its first MXFP4 layer. A model that has none passes straight through.
 import functools
 import pkgutil
 import sys
+from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from mxfp4._core import interfaces
 from mxfp4._integrations.quantized_models import forget, has_layers
 
 _REFUSE_TO_SAVE = "quantized_models:refuse_to_save"
-# By the module that defines them: a class, its method, and the check, which takes its arguments.
+# By the module that defines them: each method, and its check, which takes the same arguments.
 _GUARDS = {
-    "transformers.modeling_utils": [
-        ("PreTrainedModel", "save_pretrained", "transformers.saving:before_saving")
-    ],
-    "diffusers.models.modeling_utils": [("ModelMixin", "save_pretrained", _REFUSE_TO_SAVE)],
-    "huggingface_hub.hub_mixin": [("PyTorchModelHubMixin", "save_pretrained", _REFUSE_TO_SAVE)],
-    "peft.tuners.tuners_utils": [
-        ("BaseTuner", "inject_adapter", "peft_checks:check_targets"),
-        ("BaseTuner", "merge_adapter", "peft_checks:check_merge"),
-        ("BaseTuner", "merge_and_unload", "peft_checks:check_merge"),
-    ],
+    "transformers.modeling_utils": {
+        "PreTrainedModel.save_pretrained": "transformers.saving:before_saving"
+    },
+    "diffusers.models.modeling_utils": {"ModelMixin.save_pretrained": _REFUSE_TO_SAVE},
+    "huggingface_hub.hub_mixin": {"PyTorchModelHubMixin.save_pretrained": _REFUSE_TO_SAVE},
+    "peft.peft_model": {"PeftModel.add_adapter": "peft_checks:check_prompt"},
+    "peft.tuners.tuners_utils": {
+        "BaseTuner.inject_adapter": "peft_checks:check_targets",
+        "BaseTuner.merge_adapter": "peft_checks:check_merge",
+        "BaseTuner.merge_and_unload": "peft_checks:check_merge",
+    },
 }
 
 
-def _guarded(method: Any, check: str) -> Any:
-    @functools.wraps(method)
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if has_layers(self):
-            pkgutil.resolve_name(f"mxfp4._integrations.{check}")(self, *args, **kwargs)
-        else:
-            forget(self)
-        return method(self, *args, **kwargs)
-
-    return guarded
+def _run(check: str, model: object, /, *args: Any, **kwargs: Any) -> None:
+    if isinstance(model, torch.nn.Module) and has_layers(model):
+        pkgutil.resolve_name(f"mxfp4._integrations.{check}")(model, *args, **kwargs)
+    else:
+        forget(model)
 
 
-def _guard(module: ModuleType) -> None:
-    for class_name, method, check in _GUARDS.get(module.__name__, ()):
-        owner = getattr(module, class_name)
-        setattr(owner, method, _guarded(getattr(owner, method), check))
+def _guard(module: str) -> None:
+    for method, check in _GUARDS.get(module, {}).items():
+        # An older PEFT lacks a method, and must still serve float models. peft_checks refuses it.
+        with suppress(AttributeError):
+            interfaces.run_before(f"{module}:{method}", functools.partial(_run, check))
 
 
 class _GuardOnImport:
@@ -59,7 +60,7 @@ class _GuardOnImport:
 
         def execute_and_guard(module: ModuleType) -> None:
             execute(module)
-            _guard(module)
+            _guard(module.__name__)
 
         loader.exec_module = execute_and_guard
         return spec
@@ -69,4 +70,4 @@ class _GuardOnImport:
 def guard_libraries() -> None:
     sys.meta_path.insert(0, _GuardOnImport())
     for name in _GUARDS.keys() & sys.modules.keys():
-        _guard(sys.modules[name])
+        _guard(name)  # which waits, if another thread is still importing it

@@ -20,6 +20,8 @@ interfaces.require(
     "0.22",
     {
         "peft.tuners.tuners_utils:BaseTuner.inject_adapter": "self model adapter_name",
+        "peft.tuners.tuners_utils:BaseTuner.merge_adapter": "",
+        "peft.tuners.tuners_utils:BaseTuner.merge_and_unload": "",
         f"{_CONVERSION}:convert_peft_config_for_transformers": "peft_config model conversions",
     },
 )
@@ -31,12 +33,13 @@ from peft.utils.transformers_weight_conversion import (  # noqa: E402 (after the
 
 def _outline(module: torch.nn.Module) -> torch.nn.Module:
     """A copy of the tree of modules, in which packed experts have their float names again."""
+    children = {name: _outline(child) for name, child in module.named_children()}
     twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    twin._modules = {name: _outline(child) for name, child in module.named_children()}
+    # Not by setattr, which a wrapper such as torch.compile's passes on to the real module.
+    vars(twin).update(vars(module), _modules=children)
     if isinstance(module, Experts):
-        twin._modules = {}
         names = float_experts.GATE_UP, float_experts.DOWN
+        twin._modules = {}
         twin._parameters = {name: torch.nn.Parameter(torch.empty(0)) for name in names}
     return twin
 
@@ -78,6 +81,12 @@ def check_targets(tuner: Any, model: Any, adapter_name: str, *_: Any, **__: Any)
             model.peft_config.pop(adapter_name, None)  # or the name could not be used again
         elif vars(model).get("_hf_peft_config_loaded"):  # add_adapter sets it too early
             model._hf_peft_config_loaded = False
+        raise ValueError(problem)
+
+
+def check_prompt(model: Any, adapter_name: str, peft_config: Any, *_: Any, **__: Any) -> None:
+    """Prompt tuning injects no layer, but it may train whole modules, such as a head."""
+    if peft_config.is_prompt_learning and (problem := _problem(peft_config, model)):
         raise ValueError(problem)
 
 

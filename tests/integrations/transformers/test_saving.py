@@ -83,6 +83,19 @@ def test_a_mode_and_a_rule_that_were_set_on_the_layers(tmp_path, kind, route):
     assert_same_model(reloaded(model, tmp_path / "second"), model)
 
 
+@each_kind
+def test_a_state_dict_that_is_passed_is_the_one_saved(tmp_path, kind):
+    exact_model(kind).save_pretrained(tmp_path / "float")
+    config = mxfp4.nn.TransformersConfig()
+    model = Auto.from_pretrained(tmp_path / "float", quantization_config=config)
+    other = exact_model(kind)
+    other.model.norm.weight.data *= 2
+    quantize_model(other)
+    model.save_pretrained(tmp_path / "other", state_dict=other.state_dict())
+    assert_answers_as(mxfp4.from_pretrained(tmp_path / "other"), other)
+    assert_answers_as(reloaded(model, tmp_path / "own"), model)
+
+
 def test_a_mode_that_does_not_exist_is_refused_before_anything_is_written(tmp_path):
     quantize_model(model := exact_model("llama"))
     model.model.layers[0].mlp.up_proj.activations = "w4a16"
@@ -125,6 +138,18 @@ def test_a_hub_mixin_is_refused_unless_its_own_code_makes_the_layers(tmp_path):
     own.save_pretrained(tmp_path)
     x = torch.randn(2, 32)
     assert torch.equal(Net.from_pretrained(tmp_path).layer(x), replaced.layer(x))
+
+
+def test_a_hub_mixin_that_is_no_module_still_saves(tmp_path):
+    from huggingface_hub import PyTorchModelHubMixin
+
+    class Pipeline(PyTorchModelHubMixin):
+        def _save_pretrained(self, save_directory):
+            (save_directory / "steps").touch()
+
+    mxfp4.nn.Linear(32, 8)
+    Pipeline().save_pretrained(tmp_path)
+    assert (tmp_path / "steps").exists()
 
 
 def test_a_ranks_shard_is_refused(tmp_path):

@@ -23,6 +23,7 @@ interfaces.require(
         f"{_MODEL}._keys_to_ignore_on_load_missing": "",
         f"{_MODEL}._keys_to_ignore_on_load_unexpected": "",
         f"{_MODEL}.get_expanded_tied_weights_keys": "self",  # it fills all_tied_weights_keys
+        f"{_MODEL}.save_pretrained": "self save_directory is_main_process state_dict",
         # mxfp4._layers, which works without transformers, reads these from a model that has them.
         f"{_MODEL}._keep_in_fp32_modules": "",
         f"{_MODEL}._keep_in_fp32_modules_strict": "",

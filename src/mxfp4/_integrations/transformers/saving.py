@@ -88,12 +88,12 @@ class Saver(HfQuantizer):
     """`save_pretrained` asks a model's quantiser for the tensors to write."""
 
     __module__ = "mxfp4._moved"
+    # The `state_dict` of the save under way. transformers drops that argument if it can ask us.
+    given: Mapping[str, Tensor] | None = None
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         form = StoredForm(model, ())  # transformers undoes its renamings afterwards
-        if not form.experts:
-            return None, {}
-        tensors = model.state_dict()
+        tensors, self.given = dict(model.state_dict() if self.given is None else self.given), None
         for name in form.experts:
             keys = [key for key in tensors if key.startswith(f"{name}.")]
             own = {key.removeprefix(f"{name}."): tensors.pop(key) for key in keys}
@@ -142,7 +142,14 @@ def record(model: Any) -> None:
         model.hf_quantizer = Saver(QuantizationConfigMixin(method))
 
 
-def before_saving(model: Any, *_: object, **__: object) -> None:
+def before_saving(
+    model: Any,
+    save_directory: object = None,
+    is_main_process: bool = True,
+    state_dict: Mapping[str, Tensor] | None = None,
+    *_: object,
+    **__: object,
+) -> None:
     """Layers may have been put in, or given another mode, since the config was last written."""
     for name, layer in _layers(model, QuantizedLayer).items():
         check_options(layer.activations, layer.rule, None)
@@ -156,3 +163,5 @@ def before_saving(model: Any, *_: object, **__: object) -> None:
         if getattr(inner, "config", model.config) is not model.config:
             forget(inner)
     record(model)
+    if isinstance(saver := getattr(model, "hf_quantizer", None), Saver):
+        saver.given = state_dict

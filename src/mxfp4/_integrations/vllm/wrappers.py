@@ -7,7 +7,6 @@ nor saved. vLLM begins such steps by taking the model apart, so they are refused
 """
 
 import functools
-import pkgutil
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from vllm.config import get_current_vllm_config
 
+from mxfp4._core import interfaces
 from mxfp4._integrations.vllm import hooks, loading
 from mxfp4._integrations.vllm.engine import refusal
 from mxfp4._integrations.vllm.experts import Mxfp4KernelsExpertsMethod
@@ -30,17 +30,7 @@ _PARAMETERS: WeakKeyDictionary[torch.nn.Module, list[Parameters]] = WeakKeyDicti
 @functools.cache  # so that nothing is wrapped twice
 def _run_before(function: str, step: Callable[..., None]) -> None:
     hooks.check([function])
-    module, _, path = function.partition(":")
-    owner_path, _, name = path.rpartition(".")
-    owner = pkgutil.resolve_name(f"{module}:{owner_path}")
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        step(*args, **kwargs)
-        return original(*args, **kwargs)
-
-    setattr(owner, name, wrapper)
+    interfaces.run_before(function, step)
 
 
 def _is_ours(quant_config: Any) -> bool:

@@ -35,6 +35,7 @@ from mxfp4._integrations.transformers.converting.destination import (
 from mxfp4._integrations.transformers.converting.rewriting import Rewriter, choose
 from mxfp4._integrations.transformers.source import Source, companions
 from mxfp4._integrations.transformers.source.floats import float_tensors, load_float_model
+from mxfp4._integrations.transformers.source.model import ADAPTER_CONFIG
 from mxfp4._layers.replacement import float_weights
 from mxfp4._layers.selection import Report
 
@@ -105,7 +106,8 @@ def _other_files(source: Source, text: texts.Text | None) -> tuple[list[str], li
     names = [name for name in companions.files_in(source.folder) if name not in rewritten]
     files = {name: source.folder / name for name in names}
     sizes = {name: file.stat().st_size for name, file in files.items() if file.is_file()}
-    wanted = set(companions.companions(sizes))
+    # A merged model may still have its adapter's config, and transformers would look for the rest.
+    wanted = set(companions.companions(sizes)) - {ADAPTER_CONFIG}
     if text:  # it may be private, under whatever name the source has it
         wanted -= {name for name in wanted if filecmp.cmp(files[name], text.file.path, False)}
     listed = (n for n in names if not (companions.is_hidden(n) or companions.is_index(n)))

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from mxfp4._checkpoints.files import Entry, Stored, interpreting, read_json
+from mxfp4._checkpoints.shards import PICKLE_SUFFIXES, pickle_refusal
 from mxfp4._core.format import Activations
 from mxfp4._integrations.transformers.loading.loader import CheckpointConfig
 from mxfp4._integrations.transformers.loading.manifest import check_settings
@@ -49,6 +50,8 @@ def load_model(
     for name in "tp_plan", "tp_size", "distributed_config":  # before any process group is started
         refuse_sharding(arguments.get(name))
     check_settings(source)
+    if source.adapter and source.adapter.suffix in PICKLE_SUFFIXES:
+        raise pickle_refusal(source.adapter)
     config = read_config(source.config_file, source.settings)
     for key in [key for key in arguments if hasattr(config, key)]:  # as it does with a folder
         setattr(config, key, arguments.pop(key))
@@ -70,4 +73,6 @@ def load_model(
     model.name_or_path = model.config.name_or_path = str(source.folder)
     if not is_mapped:
         model.to(device)
+    if source.adapter:
+        model.load_adapter(str(source.folder))
     return result

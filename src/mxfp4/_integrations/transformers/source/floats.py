@@ -20,6 +20,12 @@ def float_tensors(source: Source) -> list[Stored]:
         raise CheckpointError(
             source.folder, f"it is quantised already ({method}); use the original"
         )
+    if source.adapter:
+        raise CheckpointError(
+            source.adapter,
+            "this adapter would be left out; merge it into the model with PEFT's merge_and_unload, "
+            "or move it away if that has been done",
+        )
     if Rotations(source.config_file, source.quantization):
         raise CheckpointError(
             source.config_file,

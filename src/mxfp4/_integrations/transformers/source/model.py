@@ -26,6 +26,7 @@ from mxfp4._integrations.transformers.source.parameters import StoredParameters
 from mxfp4._layers.replacement import is_dense, is_experts
 from mxfp4._layers.roles import is_in_tower
 
+ADAPTER_CONFIG = "adapter_config.json"
 _TEXT_ONLY = "language_model_only"
 _CACHE_SCALE = re.compile(
     r".*\.(([qkv]|kv|prob)|([qkv]|qkv)_proj\.(output|[qkv])|prob_output)_(scale|zero_point)"
@@ -67,6 +68,13 @@ class Source:
         # Another class, such as a classifier on a language model, may need more or fewer tensors.
         stated = self.settings.get("architectures")
         self.fits_exactly = not (files and stated and type(model).__name__ not in stated)
+
+    @property
+    def adapter(self) -> Path | None:
+        """The weights of a PEFT adapter in the folder. transformers applies one as it loads."""
+        files = (self.folder / f"adapter_model.{suffix}" for suffix in ("safetensors", "bin"))
+        has_config = (self.folder / ADAPTER_CONFIG).exists()
+        return next(filter(os.path.lexists, files), None) if has_config else None
 
     @cached_property
     def skeleton(self) -> Any:
