@@ -11,7 +11,8 @@ models neither time, nor wait states between instructions, nor the matrix unit's
     kernel.py, syntax.py                            code object -> instructions
     dispatch.py                                     the grid, barriers, and the loop
     wave.py, counters.py, memory.py, lds.py         state, and the guards on it
-    scalar.py, vector.py, matrix.py, transfers.py   what each opcode does, listed in opcodes.py
+    scalar.py, vector.py, matrix.py, converts.py,
+    transfers.py                                    what each opcode does, listed in opcodes.py
 """
 
 from . import faults

@@ -1,4 +1,4 @@
-"""The matrix instructions, and the FP4 convert.
+"""The matrix instructions.
 
 An MFMA of side D multiplies A by B transposed. Lane l gives both operands row l % D, and the
 (l // D)-th run of K. Its results are in column l % D, in runs of four rows:
@@ -15,20 +15,17 @@ Sums are exact here until they are rounded to float32. The hardware may round so
 import ml_dtypes
 import numpy as np
 
+from .converts import E2M1_PAIRS, E8M0
 from .faults import InactiveLanes, Unsupported
 from .opcodes import opcode
-from .wave import LANES, WORD
+from .wave import LANES
 
 _E4M3_FORMAT, _FP4_FORMAT = 0, 4
 _FP4_SIZES = "16x16x128", "32x32x64"
-_E2M1 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float64)
-_E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], 1)  # by byte, low nibble first
+_HALF_SIZES = "16x16x32", "32x32x16"
+_FLOATS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
 _E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
-_E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
 _RUN_ROWS = 4
-_MANTISSA_BITS = 23
-_LARGEST_E2M1 = 6
-_SIGN_CODE = 8
 
 
 def _lane_bytes(wave, operand):
@@ -70,7 +67,7 @@ def _scaled_mfma(wave, instruction):
     def values(side):
         codes = _lane_bytes(wave, instruction.operands[1 + side])
         if formats[side] == _FP4_FORMAT:
-            elements = _E2M1_PAIRS.take(codes, 0).reshape(LANES, -1)
+            elements = E2M1_PAIRS.take(codes, 0).reshape(LANES, -1)
         else:
             elements = _E4M3[_in_blocks(codes, 32 if "32x32" in instruction.opcode else 16)]
         if "scale" not in instruction.opcode:
@@ -79,48 +76,20 @@ def _scaled_mfma(wave, instruction):
         if not scales.is_vector:
             raise Unsupported("a scale that is not in a vector register")
         low, high = (modifiers.get(name, [0, 0])[side] for name in ("op_sel", "op_sel_hi"))
-        return elements * _E8M0[_lane_bytes(wave, scales)[:, low + 2 * high, None]]
+        return elements * E8M0[_lane_bytes(wave, scales)[:, low + 2 * high, None]]
 
     _multiply_add(wave, instruction, values(0), values(1))
 
 
-@opcode("v_mfma_f32_16x16x32_bf16", "v_mfma_f32_32x32x16_bf16")
-def _bf16_mfma(wave, instruction):
+@opcode(
+    *(f"v_mfma_f32_{size}_{type_}" for size in _HALF_SIZES for type_ in ("bf16", "f16")),
+    "v_mfma_f32_16x16x4_f32",
+)
+def _float_mfma(wave, instruction):
+    """In AMD's CDNA4 ISA guide each is `D = A (16x32) * B (32x16) + C (16x16)`, with its sizes."""
+    dtype = _FLOATS[instruction.opcode.rpartition("_")[2]]
     a, b = (
-        _lane_bytes(wave, operand).view(ml_dtypes.bfloat16).astype(np.float64)
+        _lane_bytes(wave, operand).view(dtype).astype(np.float64)
         for operand in instruction.operands[1:3]
     )
     _multiply_add(wave, instruction, a, b)
-
-
-def _to_e2m1(values, scale_bits):
-    """Where AMD's documents leave the result open, this gives a wrong code on purpose.
-
-    That is so for NaN, for a scale whose exponent is all zeros or all ones, and for a subnormal
-    that would round otherwise if it were flushed first.
-    """
-    exponents = scale_bits >> _MANTISSA_BITS & 0xFF
-    scaled = (values / _E8M0[exponents]).clip(-_LARGEST_E2M1, _LARGEST_E2M1).astype(np.float32)
-    codes = scaled.astype(ml_dtypes.float4_e2m1fn).view(np.uint8).astype(np.uint32)
-    is_subnormal = np.abs(values) < np.finfo(np.float32).tiny
-    is_open = np.isnan(values) | (is_subnormal & (codes % _SIGN_CODE != 0))
-    is_open |= (exponents == 0) | (exponents == 0xFF)
-    return np.where(is_open, codes ^ 0b0101, codes)
-
-
-@opcode("v_cvt_scalef32_pk_fp4_f32", "v_cvt_scalef32_pk_fp4_bf16", modifiers=("op_sel",))
-def _convert_to_fp4(wave, instruction):
-    """Divides two values by a scale, and replaces one byte of the destination with their codes."""
-    destination, *sources, scale = instruction.operands
-    if instruction.opcode.endswith("bf16"):
-        pair = wave.vector(*sources, 2)
-        bits = np.stack([pair << 16, pair >> 16 << 16])
-    else:
-        bits = np.stack([wave.vector(source) for source in sources])
-    low, high = _to_e2m1(bits.view(np.float32), wave.vector(scale))
-    selection = instruction.modifiers.get("op_sel", [0] * 4)
-    if len(selection) != 4 or any(selection[:2]):
-        raise Unsupported("a selection among the sources of a convert")
-    shift = 8 * (selection[2] + 2 * selection[3])
-    others = wave.vector(destination) & (WORD ^ 0xFF << shift)
-    wave.set_vector(destination, others | (low | high << 4) << shift)
