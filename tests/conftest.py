@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from mxfp4._backends import BACKENDS
+from tests.backends.gfx950.checked_builds import checked_builds
 from tests.support import Target
 
 # Whatever the developer has tuned must not steer the tests. No file can be at this path.
@@ -43,6 +44,12 @@ def gpu_target(target):
     if target.device == "cpu":
         pytest.skip("needs a GPU")
     return target
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _check_wait_states():
+    with checked_builds():
+        yield
 
 
 @pytest.fixture(autouse=True)

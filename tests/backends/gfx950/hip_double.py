@@ -15,6 +15,7 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint64, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.backends.gfx950 import checked_builds
 from tests.backends.gfx950.emulator import Kernel, Memory, faults, run
 
 GPUS = 2
@@ -147,6 +148,7 @@ class HipDouble:
             kernel = Kernel(code, ctypes.string_at(name).decode())
         except faults.BadLaunch:
             return Status.NOT_FOUND
+        checked_builds.check(code)
         c_void_p.from_address(result).value = self._new_handle("function", gpu, kernel)
         return Status.SUCCESS
 
