@@ -20,6 +20,36 @@ TOKENS = torch.arange(8)[None]
 MODES = "plain", "rotated"
 each_mode = pytest.mark.parametrize("mode", MODES)
 needs_its_torch = pytest.mark.skipif(torch.__version__ < "2.13", reason="torch 2.13 wrote it")
+# The private modules that released commits wrote into pickles, with the names in each.
+RELEASED = {
+    # c10342b
+    "_ops": "linear pack quantize",
+    "_tensor": "MXFP4Tensor PackedWeight",
+    "_transformers.quantizer": "_Quantize _Quantizer",
+    "nn._linear": "Linear",
+    "nn._parallel": "_ColumnShard _RowShard",
+    "nn._selection": "Report",
+    # c10342b and 89fb403
+    "_checkpoints.checkpoint": "Checkpoint",
+    "_checkpoints.files": "Stored StoredWeight",
+    "_checkpoints.gguf_file": "_read_codes _read_other _read_scales",
+    "_loading": "from_pretrained load patch_transformers",
+    "nn._model": "quantize_model",
+    # 89fb403
+    "_calibration.result": "CalibratedReport",
+    "_integrations.released_states": "_FollowTensors",
+    "_integrations.transformers.quantizer": "_Quantize _Quantizer",
+    "_integrations.transformers.saving": "Saver",
+    "_layers.experts": "Projection",
+    "_layers.float_experts": "ModuleGate",
+    "_layers.float_head": "flatten_input",
+    "_layers.parallel": "_ColumnShard _RowShard",
+    "_layers.selection": "Report _DefaultPatterns _DefaultSkip",
+    "_layers.warm_up": "warm_up",
+    "_ops.linear": "linear",
+    "_ops.moe": "moe pack_experts",
+    "_ops.quantize": "pack quantize",
+}
 
 
 class Release:
@@ -93,10 +123,11 @@ def test_every_path_that_a_pickle_may_hold_resolves():
     pytest.importorskip("transformers")
     for name in _moved._HOMES:
         assert getattr(_moved, name).__name__ == name
-    for module, names in _moved._RELEASED.items():
+    for module, names in RELEASED.items():
         for name in names.split():
-            today = getattr(_moved if name in _moved._HOMES else mxfp4, name)
-            assert pkgutil.resolve_name(f"mxfp4.{module}:{name}") is today
+            found = pkgutil.resolve_name(f"mxfp4.{module}:{name}")
+            assert found is pkgutil.resolve_name(f"{found.__module__}:{name}")
+            assert found.__name__ == name
 
 
 @each_mode

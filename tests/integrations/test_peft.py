@@ -247,8 +247,8 @@ def test_prompt_tuning_is_refused_if_it_would_not_train_a_packed_module():
 
 def test_an_adapter_in_a_checkpoints_folder_is_applied(tmp_path):
     packed("llama").save_pretrained(tmp_path)
-    (tuned := with_adapters(exact_model("llama"))).save_pretrained(tmp_path)
-    assert_answers_as(mxfp4.from_pretrained(tmp_path), tuned)
+    (tuned := with_adapters(exact_model("llama"), lora_dropout=0.5)).save_pretrained(tmp_path)
+    assert_answers_as(mxfp4.from_pretrained(tmp_path), tuned.eval())
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
     with pytest.raises(ValueError, match=r"adapter_model\.bin: a pickle"):
         mxfp4.from_pretrained(tmp_path)

@@ -291,9 +291,8 @@ class PackedWeight(_Storage):
         raise AttributeError(_NOT_A_TENSOR)
 
     # What model code most often asks of a weight. A __getattr__ would slow every other attribute.
-    T = mT = t = data = detach = view = reshape = transpose = contiguous = is_meta = property(
-        _refuse
-    )
+    T = mT = t = view = reshape = transpose = contiguous = property(_refuse)
+    data = detach = is_meta = property(_refuse)
 
     def _rows(self, first: int, count: int) -> PackedWeight:
         """A view. Each end must be at a multiple of 32 rows, or at the weight's own."""

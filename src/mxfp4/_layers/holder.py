@@ -106,8 +106,6 @@ class WeightHolder(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         WeightHolder._guard_libraries()
-        if "_dtype" not in state and self.bias is not None:  # as commit c10342b pickled it
-            self._dtype = self.bias.dtype
         self._hold(self._weight)  # map_location may have brought it to another kind of device
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

@@ -91,6 +91,7 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
         self._dtype = dtype or torch.get_default_dtype()
         self._hold(zero_weight((out_features, in_features), device, rotation))
         self._hold_bias(torch.zeros(out_features, dtype=dtype, device=device) if bias else None)
+        self.register_buffer(state.PRE_QUANT_SCALE, None)
 
     @classmethod
     def from_float(
@@ -131,8 +132,6 @@ class Linear(WeightHolder, torch.nn.Linear):  # type: ignore[misc]
     def _hold(self, weight: MXFP4Tensor | PackedWeight) -> None:
         super()._hold(weight)
         self.out_features, self.in_features = weight.shape
-        if state.PRE_QUANT_SCALE not in self._buffers:
-            self.register_buffer(state.PRE_QUANT_SCALE, None)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
         metadata, *_, errors = others
