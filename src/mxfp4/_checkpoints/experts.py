@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4._checkpoints.files import CheckpointError, Entry
+from mxfp4._checkpoints.files import CheckpointError, Entry, check_shape
 from mxfp4._core.experts import alternate
 from mxfp4._core.format import BLOCK_BYTES
 from mxfp4._layers import state
@@ -71,12 +71,7 @@ def check_pieces(pieces: Sequence[Piece], entries: Sequence[Entry], shape: Seque
                 entry.file,
                 f"{entry.name!r} does not fit beside {entries[0].name!r} in {count} experts",
             )
-        if entry.shape != expected:
-            raise CheckpointError(
-                entry.file,
-                f"{entry.name!r} has shape {list(entry.shape)}, but the config makes it "
-                f"{list(expected)}",
-            )
+        check_shape(entry.file, repr(entry.name), entry.shape, expected)
     for piece in missing:
         whose = "" if piece.expert is None else f"expert {piece.expert}'s "
         raise CheckpointError(

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,3 +115,9 @@ def interpreting(file: Path, what: str) -> Iterator[None]:
         ) from error
     except (AttributeError, IndexError, TypeError, ValueError) as error:
         raise CheckpointError(file, f"{what} is malformed: {error}") from error
+
+
+def check_shape(file: Path, what: str, shape: Sequence[int], expected: Sequence[int]) -> None:
+    if list(shape) != list(expected):
+        problem = f"{what} has shape {list(shape)}, but {CONFIG} makes it {list(expected)}"
+        raise CheckpointError(file, problem)

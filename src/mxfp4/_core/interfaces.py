@@ -8,14 +8,17 @@ from types import ModuleType
 from typing import Any
 
 
-def _difference(name: str, parameters: list[str]) -> str | None:
+def difference(name: str, parameters: str | None, *, may_take_more: bool = False) -> str | None:
+    """How "module:attribute" differs from what is expected of it, if it does."""
     try:
         found = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
         return f"{name} is missing ({error})"
-    leading = list(inspect.signature(found).parameters)[: len(parameters)] if parameters else []
-    if leading != parameters:
-        return f"{name} starts with ({', '.join(leading)}), not ({', '.join(parameters)})"
+    if parameters is None:
+        return None
+    taken, expected = list(inspect.signature(found).parameters), parameters.split()
+    if (taken[: len(expected)] if may_take_more else taken) != expected:
+        return f"{name} takes ({', '.join(taken)}), not ({', '.join(expected)})"
     return None
 
 
@@ -28,9 +31,9 @@ def require(library: ModuleType, checked: str, interfaces: Mapping[str, str]) ->
         interfaces: for each "module:attribute", the first parameters that it must take, if any.
     """
     for name, parameters in interfaces.items():
-        if difference := _difference(name, parameters.split()):
+        if problem := difference(name, parameters or None, may_take_more=True):
             raise ImportError(
-                f"mxfp4 cannot work with {library.__name__} {library.__version__}: {difference}; "
+                f"mxfp4 cannot work with {library.__name__} {library.__version__}: {problem}; "
                 f"install {library.__name__} {checked}, or upgrade mxfp4"
             )
 

@@ -112,7 +112,8 @@ class _Storage:
             **({"rotation": self._rotation} if self._rotation else {}),
         }
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def _saved_bytes(self, state: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """The codes and scales in a pickled state, unless a later release wrote it."""
         rotation = state.get("rotation")
         if state["version"] != _STATE_VERSIONS.get(rotation) or state["layout"] not in LAYOUTS:
             raise ValueError(
@@ -120,18 +121,7 @@ class _Storage:
                 f"{state.get('layout')!r}, which this release cannot read; upgrade mxfp4"
             )
         codes = as_bytes("codes", state["codes"], torch.float4_e2m1fn_x2)
-        scales = as_bytes("scales", state["scales"], torch.float8_e8m0fnu)
-        self._restore(codes, scales, state["shape"], LAYOUTS[state["layout"]], rotation)
-
-    def _restore(
-        self,
-        codes: Tensor,
-        scales: Tensor,
-        shape: tuple[int, ...],
-        layout: Layout,
-        rotation: Rotation | None,
-    ) -> None:
-        raise NotImplementedError
+        return codes, as_bytes("scales", state["scales"], torch.float8_e8m0fnu)
 
 
 class MXFP4Tensor(_Storage):
@@ -166,15 +156,8 @@ class MXFP4Tensor(_Storage):
             )
         self._hold(codes, scales, (*leading, 2 * width), PLAIN, rotation)
 
-    def _restore(
-        self,
-        codes: Tensor,
-        scales: Tensor,
-        shape: tuple[int, ...],
-        layout: Layout,
-        rotation: Rotation | None,
-    ) -> None:
-        MXFP4Tensor.__init__(self, codes, scales, rotation=rotation)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        MXFP4Tensor.__init__(self, *self._saved_bytes(state), rotation=state.get("rotation"))
 
     @property
     def codes(self) -> Tensor:
@@ -242,6 +225,10 @@ class PackedWeight(_Storage):
                 return weight
             weight = weight.unpack()
         return cls._pack(weight, layout)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        stored = self._saved_bytes(state)
+        self._restore(*stored, state["shape"], LAYOUTS[state["layout"]], state.get("rotation"))
 
     def _restore(
         self,

@@ -89,18 +89,23 @@ class _RowShard(_Shard):
         return _finished(collectives.all_reduce(partial, "sum", self._mesh)).to(x.dtype)
 
 
+def _keep_outputs(layer: Linear, weight: MXFP4Tensor, part: slice) -> None:
+    layer._hold(MXFP4Tensor(weight.codes[part], weight.scales[part], rotation=weight.rotation))
+    layer._hold_bias(None if layer.bias is None else layer.bias[part].clone())
+
+
+def _keep_inputs(layer: Linear, weight: MXFP4Tensor, part: slice) -> None:
+    codes = weight.codes[:, part.start // 2 : part.stop // 2]
+    scales = weight.scales[:, part.start // BLOCK : part.stop // BLOCK]
+    layer._hold(MXFP4Tensor(codes, scales, rotation=weight.rotation))
+    layer._hold_bias(None if layer.bias is None else layer.bias.clone())
+    if layer.pre_quant_scale is not None:
+        layer.pre_quant_scale = layer.pre_quant_scale[part].clone()
+
+
 class _Style(ParallelStyle):
     _shard_type: ClassVar[type[_Shard]]
     _whole: bool
-
-    def _cut(
-        self, weight: MXFP4Tensor, bias: Tensor | None, part: slice
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """One rank's codes, scales and bias."""
-        raise NotImplementedError
-
-    def _split(self, layer: Linear, ranks: int) -> list[slice]:
-        raise NotImplementedError
 
     def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
         style = type(self).__name__
@@ -113,7 +118,14 @@ class _Style(ParallelStyle):
             )
         if device_mesh.ndim != 1:
             raise ValueError(f"{style} needs a one-dimensional mesh; pass a slice, like mesh['tp']")
-        rank, parts = device_mesh.get_local_rank(), self._split(module, device_mesh.size())
+        rank, ranks = device_mesh.get_local_rank(), device_mesh.size()
+        splits_inputs = self._shard_type is _RowShard
+        if splits_inputs and module.in_features < ranks * BLOCK:
+            raise ValueError(
+                f"cannot split {module.in_features} input features among {ranks} ranks: each needs "
+                f"at least one block of {BLOCK}"
+            )
+        parts = _parts(module.in_features if splits_inputs else module.out_features, ranks)
 
         if not module._codes.is_meta:
             module.to(device_mesh.device_type)
@@ -124,13 +136,8 @@ class _Style(ParallelStyle):
                 dist.broadcast(tensor, **source)
             box = [None if scale is None else scale.cpu()]  # the source alone may have one
             dist.broadcast_object_list(box, **source)
-            scale = None if box[0] is None else box[0].to(weight.device)
-        if scale is not None and self._shard_type is _RowShard:
-            scale = scale[parts[rank]].clone()
-        module.pre_quant_scale = scale
-        codes, scales, own_bias = self._cut(weight, bias, parts[rank])
-        module._hold(MXFP4Tensor(codes, scales, rotation=weight.rotation))
-        module._hold_bias(None if own_bias is None else own_bias.clone())
+            module.pre_quant_scale = None if box[0] is None else box[0].to(weight.device)
+        (_keep_inputs if splits_inputs else _keep_outputs)(module, weight, parts[rank])
 
         # parallelize_module discards what a style returns, so the layer must change in place.
         module.__class__ = self._shard_type
@@ -152,14 +159,6 @@ class ColwiseParallel(_Style):
     def __init__(self, *, gather_output: bool = False) -> None:
         self._whole = gather_output
 
-    def _split(self, layer: Linear, ranks: int) -> list[slice]:
-        return _parts(layer.out_features, ranks)
-
-    def _cut(
-        self, weight: MXFP4Tensor, bias: Tensor | None, part: slice
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        return weight.codes[part], weight.scales[part], None if bias is None else bias[part]
-
 
 class RowwiseParallel(_Style):
     """Gives each rank a share of an `mxfp4.nn.Linear`'s inputs. Every rank returns the whole sum.
@@ -173,17 +172,3 @@ class RowwiseParallel(_Style):
 
     def __init__(self, *, split_input: bool = False) -> None:
         self._whole = split_input
-
-    def _split(self, layer: Linear, ranks: int) -> list[slice]:
-        if layer.in_features < ranks * BLOCK:
-            raise ValueError(
-                f"cannot split {layer.in_features} input features among {ranks} ranks: each needs "
-                f"at least one block of {BLOCK}"
-            )
-        return _parts(layer.in_features, ranks)
-
-    def _cut(
-        self, weight: MXFP4Tensor, bias: Tensor | None, part: slice
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        codes = weight.codes[:, part.start // 2 : part.stop // 2]
-        return codes, weight.scales[:, part.start // BLOCK : part.stop // BLOCK], bias

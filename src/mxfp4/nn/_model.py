@@ -61,8 +61,8 @@ def quantize_model(
         skip: shell patterns for the modules to leave, such as "down_proj" or "layers.[01]".
             By default, heads, routers and vision and audio towers are left.
         calibration: batches of the model's inputs, each a tensor, a tuple or a mapping. Weights
-            are then fitted to them instead of rounded to nearest, and norms may be rescaled. If
-            that fails, the model is left as it was.
+            are then fitted to them instead of rounded to nearest. If that fails, the model is
+            left as it was.
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.nn.Linear):
         raise TypeError(
@@ -95,8 +95,7 @@ def quantize_model(
                 weights = [quantize_weight(each, rule, rotation) for each in floats]
                 replace_layer(model, name, weights, activations, rule)
         finish(model)
-        if "*" not in patterns:  # which only brings a config up to date
-            warn_if_small(report)
+        warn_if_small(report)
     return report
 
 

@@ -194,7 +194,11 @@ def test_no_expert_is_ever_held_as_floats(qwen):
     [
         ("1.up_proj", {}, "expert 1's up_proj, which is missing"),
         ("2.down_proj", {"7.down_proj": (64, 96)}, r"7\.down_proj\.weight' does not fit"),
-        ("0.gate_proj", {"0.gate_proj": (64, 64)}, r"has shape \[64, 64\], but the config"),
+        (
+            "0.gate_proj",
+            {"0.gate_proj": (64, 64)},
+            r"has shape \[64, 64\], but config.json makes it",
+        ),
         ("1.up_proj", {"1.up_proj": None}, "stored in different ways"),
         ("down_proj", {f"{e}.down_proj": None for e in range(3)}, "only some of its weights"),
     ],

@@ -1,10 +1,10 @@
 """Refuses a vLLM whose hooks are not the ones that the plug-in was written for."""
 
-import inspect
-import pkgutil
 from collections.abc import Iterable
 
 import vllm
+
+from mxfp4._core import interfaces
 
 CHECKED = "0.26", "0.36"
 
@@ -42,21 +42,10 @@ _USED = (
 )
 
 
-def _difference(name: str) -> str | None:
-    try:
-        hook = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError) as error:
-        return f"{name} is missing ({error})"
-    if name in _OVERRIDDEN:
-        found, expected = list(inspect.signature(hook).parameters), _OVERRIDDEN[name].split()
-        if found != expected:
-            return f"{name} takes ({', '.join(found)}), not ({', '.join(expected)})"
-    return None
-
-
 def check(names: Iterable[str] = (*_USED, *_OVERRIDDEN)) -> None:
-    for difference in filter(None, map(_difference, names)):
-        raise RuntimeError(
-            f"mxfp4 cannot plug into vLLM {vllm.__version__}: {difference}; "
-            f"install vLLM {' or '.join(CHECKED)}, or upgrade mxfp4"
-        )
+    for name in names:
+        if problem := interfaces.difference(name, _OVERRIDDEN.get(name)):
+            raise RuntimeError(
+                f"mxfp4 cannot plug into vLLM {vllm.__version__}: {problem}; "
+                f"install vLLM {' or '.join(CHECKED)}, or upgrade mxfp4"
+            )

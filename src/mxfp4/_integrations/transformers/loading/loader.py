@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._checkpoints.files import CheckpointError, StoredWeight
+from mxfp4._checkpoints.files import StoredWeight, check_shape
 from mxfp4._checkpoints.schemes import unsupported
 from mxfp4._core.format import Activations
 from mxfp4._core.rotation import Rotation
@@ -21,7 +21,7 @@ from mxfp4._integrations.transformers.internals import (
     swap_ignored_keys,
     ties,
 )
-from mxfp4._integrations.transformers.loading.manifest import make_manifest
+from mxfp4._integrations.transformers.loading.manifest import Manifest
 from mxfp4._integrations.transformers.loading.quantizer import (
     ELEMENT_BYTES,
     refuse_offloading,
@@ -95,7 +95,7 @@ class _Loader(Saver):
         # transformers has made "meta" the default, which would void what is read or imported now.
         with torch.device("cpu"):
             self._source = Source(Path(config.folder or files[0].parent), model, files)
-            self._manifest = make_manifest(self._source, config.activations)
+            self._manifest = Manifest(self._source, config.activations)
         parameters = self._source.parameters
         sizes = {name: parameters.state[name].nbytes for name in self._manifest.floats}
         for layer in self._manifest.layers.values():
@@ -110,28 +110,21 @@ class _Loader(Saver):
         # The manifest has accounted for every tensor that transformers has no place for.
         self._ignored = swap_ignored_keys(model, {".*"})
 
-    def _checked(self, name: str, shape: torch.Size, expected: tuple[int, ...]) -> None:
-        if shape != expected:
-            raise CheckpointError(
-                self._source.folder,
-                f"its tensors give {name!r} the shape {list(shape)}, but the config makes it "
-                f"{list(expected)}",
-            )
-
     def _read_packed(self, name: str, rotation: Rotation | None) -> MXFP4Tensor:
         stored = self._source.parameters[name]
         entries = [entry for entry in stored.entries if isinstance(entry, StoredWeight)]
         codes = stored.join([entry.read_codes() for entry in entries])
         scales = stored.join([entry.read_scales() for entry in entries])
         weight = MXFP4Tensor(codes, scales, rotation=rotation)
-        self._checked(name, weight.shape, self._source.parameters.shape_by_rows(name))
+        expected = self._source.parameters.shape_by_rows(name)
+        check_shape(self._source.folder, repr(name), weight.shape, expected)
         return weight
 
     def _read_floats(self, name: str) -> Tensor:
         stored, empty = self._source.parameters[name], self._source.parameters.state[name]
         values = stored.join([read().to(empty.dtype) for read in self._manifest.floats[name]])
         values = values.mT.contiguous() if stored.is_transposed else values
-        self._checked(name, values.shape, tuple(empty.shape))
+        check_shape(self._source.folder, repr(name), values.shape, empty.shape)
         return values
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -38,17 +38,6 @@ class PackedLayer(NamedTuple):
     rotation: Rotation | None
 
 
-@dataclass
-class Manifest:
-    """What we load ourselves. transformers loads the rest."""
-
-    layers: dict[str, PackedLayer] = field(default_factory=dict)
-    # By parameter, a function for each of its stored tensors that reads it as floats.
-    floats: dict[str, list[Callable[[], Tensor]]] = field(default_factory=dict)
-    pre_quant_scales: dict[str, Tensor] = field(default_factory=dict)  # by layer
-    notes: list[str] = field(default_factory=list)
-
-
 def _some(names: Sequence[str]) -> str:
     """The names, with all the layers' and experts' numbers as one."""
     return one_line(", ".join(dict.fromkeys(re.sub(r"\b\d+\b", "*", name) for name in names)))
@@ -64,14 +53,32 @@ def check_settings(source: Source) -> Reader:
     return reader_for(source.quantization, source.config_file)
 
 
-class _ManifestBuilder:
+class Manifest:
+    """What we load ourselves; transformers loads the rest. `activations` overrides the modes."""
+
     def __init__(self, source: Source, activations: Activations | None) -> None:
-        self.source, self.activations, self.manifest = source, activations, Manifest()
-        self.file, self.reader = source.config_file, check_settings(source)
+        self.layers: dict[str, PackedLayer] = {}
+        # By parameter, a function for each of its stored tensors that reads it as floats.
+        self.floats: dict[str, list[Callable[[], Tensor]]] = {}
+        self.pre_quant_scales: dict[str, Tensor] = {}  # by layer
+        self.notes: list[str] = []
+
+        self.source, self.activations, self.reader = source, activations, check_settings(source)
         self.reader.rotations.take_matrices(source.entries)
         self.model, self.parameters = source.skeleton, source.parameters
         self.explained: set[str] = set()  # tensors that are no parameter's, but are known
         self.dequantized: dict[str, list[str]] = defaultdict(list)
+        packed = defaultdict(list)
+        for name, stored in self.parameters.items():
+            if any(isinstance(entry, StoredWeight) for entry in stored.entries):
+                packed[layer_of(name)].append(name)
+            else:
+                self._add_floats(name)
+        for module, parameters in packed.items():
+            self._add_packed(module, parameters)
+        self._check_other_modules()
+        self._check_unexpected()
+        self._add_notes()
 
     def _site(self, name: str, entries: Sequence[Entry]) -> Site:
         module = self.model.get_submodule(name)
@@ -91,7 +98,7 @@ class _ManifestBuilder:
             found.add((scheme, weight.rotation or rotation))
         if len(found) > 1:
             raise unsupported(
-                self.file,
+                self.source.config_file,
                 f"{name!r}, whose weights differ in activation mode, rule or rotation; for a mode, "
                 "pass activations=",
             )
@@ -114,7 +121,7 @@ class _ManifestBuilder:
         self.explained.update(keys)
         return scales[0]
 
-    def add_packed(self, name: str, parameters: list[str]) -> None:
+    def _add_packed(self, name: str, parameters: list[str]) -> None:
         """For a module, and those of its parameters that have MXFP4 entries."""
         module = self.model.get_submodule(name)
         entries = [entry for each in parameters for entry in self.parameters[each].entries]
@@ -134,19 +141,19 @@ class _ManifestBuilder:
             advice = "" if is_experts(module) else '; with activations="unquantized" it can'
             raise unsupported(first.file, f"{first.name!r} in MXFP4: {reason}{advice}")
         if not reason and (reader is None or (is_called(self.model, name) and not is_exact)):
-            self.manifest.layers[name] = PackedLayer(expected, scheme, rotation)
+            self.layers[name] = PackedLayer(expected, scheme, rotation)
             if scale is not None:
-                self.manifest.pre_quant_scales[name] = scale
+                self.pre_quant_scales[name] = scale
             return
         self.dequantized["MXFP4, since the model needs them as tensors"].append(name)
         for parameter in parameters:
-            self.manifest.floats[parameter] = [
+            self.floats[parameter] = [
                 partial(_dequantize, replace(entry, rotation=rotation), scale)
                 for entry in self.parameters[parameter].entries
                 if isinstance(entry, StoredWeight)
             ]
 
-    def _reader(self, entry: Entry, module: str) -> Callable[[], Tensor]:
+    def _float_reader(self, entry: Entry, module: str) -> Callable[[], Tensor]:
         assert isinstance(entry, Stored)
         if not isinstance(entry, Foreign):
             return entry.read
@@ -154,7 +161,7 @@ class _ManifestBuilder:
         self.dequantized[decoder.format].append(module)
         return decoder.read
 
-    def add_floats(self, name: str) -> None:
+    def _add_floats(self, name: str) -> None:
         stored = self.parameters[name]
         is_float = self.parameters.state[name].is_floating_point()
         for entry in stored.entries:
@@ -164,23 +171,23 @@ class _ManifestBuilder:
                     entry.file, f"{entry}, which belongs to a layer in another format"
                 )
         if not stored.is_native:
-            self.manifest.floats[name] = [
-                self._reader(each, layer_of(name)) for each in stored.entries
+            self.floats[name] = [
+                self._float_reader(each, layer_of(name)) for each in stored.entries
             ]
 
-    def check_other_modules(self) -> None:
+    def _check_other_modules(self) -> None:
         # This goes by the model's modules, since one that is tied has no tensor of its own.
         for name, module in self.model.named_modules() if self.reader.rotations else ():
             stored = self.parameters.get(f"{name}.weight")
             is_packed = stored is not None and isinstance(stored.entries[0], StoredWeight)
             is_new = stored is None and not self.source.fits_exactly  # such as another head
-            if not (is_packed or is_new or name in self.manifest.layers):
+            if not (is_packed or is_new or name in self.layers):
                 kind = linear_named(type(module).__name__) if is_experts(module) else module
                 self.reader.rotations.refuse(
                     Site(name, self.source.names_of(name)[:1], False, kind)
                 )
 
-    def check_unexpected(self) -> None:
+    def _check_unexpected(self) -> None:
         cache, unused = [], []
         for entry in self.parameters.unexpected:
             if entry.name in self.explained:
@@ -193,19 +200,17 @@ class _ManifestBuilder:
             elif not entry.name.endswith((".inv_freq", ".position_ids")):  # older models' buffers
                 unused.append(entry.name)
         if cache:
-            self.manifest.notes.append(
-                f"has cache scales, but the cache is not quantised: {_some(cache)}"
-            )
+            self.notes.append(f"has cache scales, but the cache is not quantised: {_some(cache)}")
         if unused:
-            self.manifest.notes.append(f"has tensors that the model does not use: {_some(unused)}")
+            self.notes.append(f"has tensors that the model does not use: {_some(unused)}")
 
-    def add_notes(self) -> None:
+    def _add_notes(self) -> None:
         for label, modules in self.dequantized.items():
-            self.manifest.notes.append(
+            self.notes.append(
                 f"has layers that run as floats, dequantised from {label}: {_some(modules)}"
             )
-        if count := sum(layer.scheme.has_other_scales for layer in self.manifest.layers.values()):
-            self.manifest.notes.append(
+        if count := sum(layer.scheme.has_other_scales for layer in self.layers.values()):
+            self.notes.append(
                 f"was made for other FP8 activation scales in {count} of its layers. mxfp4 scales "
                 "each token by a power of two instead, so its roundings differ."
             )
@@ -214,19 +219,3 @@ class _ManifestBuilder:
 def _dequantize(weight: StoredWeight, pre_quant_scale: Tensor | None) -> Tensor:
     values = read_weight(weight).dequantize(torch.float32)
     return values if pre_quant_scale is None else values * pre_quant_scale
-
-
-def make_manifest(source: Source, activations: Activations | None = None) -> Manifest:
-    """`activations` overrides the checkpoint's own modes."""
-    builder, packed = _ManifestBuilder(source, activations), defaultdict(list)
-    for name, stored in builder.parameters.items():
-        if any(isinstance(entry, StoredWeight) for entry in stored.entries):
-            packed[layer_of(name)].append(name)
-        else:
-            builder.add_floats(name)
-    for module, parameters in packed.items():
-        builder.add_packed(module, parameters)
-    builder.check_other_modules()
-    builder.check_unexpected()
-    builder.add_notes()
-    return builder.manifest

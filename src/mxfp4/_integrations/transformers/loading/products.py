@@ -9,7 +9,7 @@ from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._core.format import Activations
 from mxfp4._core.layouts import Layout
-from mxfp4._integrations.transformers.loading.manifest import make_manifest
+from mxfp4._integrations.transformers.loading.manifest import Manifest
 from mxfp4._integrations.transformers.source import Source
 from mxfp4._layers.experts import Experts
 from mxfp4._layers.replacement import float_weights, is_experts
@@ -33,7 +33,7 @@ def largest_calls_of(
 ) -> Iterator[tuple[Call, int]]:
     """Each comes with the model's own top_k. The last two arguments override the checkpoint's."""
     dtype = dtype or source.skeleton.config.dtype or torch.bfloat16
-    for name, (_, scheme, rotation) in make_manifest(source, activations).layers.items():
+    for name, (_, scheme, rotation) in Manifest(source, activations).layers.items():
         layer, mode, rule = source.skeleton.get_submodule(name), scheme.activations, scheme.rule
         if is_experts(layer):
             held = Experts.from_float(layer, rotation=rotation).to(dtype)._held()

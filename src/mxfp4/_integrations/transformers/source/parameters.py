@@ -13,12 +13,12 @@ from torch import Tensor
 
 from mxfp4._checkpoints import experts
 from mxfp4._checkpoints.files import (
-    CONFIG,
     FLOAT_TYPES,
     CheckpointError,
     Entry,
     Stored,
     StoredWeight,
+    check_shape,
     layer_of,
 )
 from mxfp4._integrations.transformers import internals
@@ -54,16 +54,6 @@ def _convert(
         _, entry = sources[-1]
         problem = f"{entry.name!r} does not fit {name!r}: {error}"
         raise CheckpointError(entry.file, problem) from error
-
-
-def _check_shape(
-    entry: Entry, shape: Sequence[int], expected: Sequence[int], how: str = ""
-) -> None:
-    if list(shape) != list(expected):
-        raise CheckpointError(
-            entry.file,
-            f"{entry.name!r} has shape {list(shape)}{how}, but {CONFIG} makes it {list(expected)}",
-        )
 
 
 def _check_numbering(sources: Sequence[tuple[str, Entry]], patterns: list[str], count: int) -> None:
@@ -151,7 +141,7 @@ class StoredParameters(dict[str, StoredParameter]):
     def _add_direct(self, name: str, entry: Entry) -> None:
         is_packed = isinstance(entry, StoredWeight)
         shape = self.shape_by_rows(name) if is_packed else tuple(self.state[name].shape)
-        _check_shape(entry, entry.shape, shape)
+        check_shape(entry.file, repr(entry.name), entry.shape, shape)
         is_native, flips = type(entry) is Stored, is_packed and self._is_transposed(name)
         self._add(name, StoredParameter([entry], itemgetter(0), is_native, flips))
 
@@ -189,5 +179,5 @@ class StoredParameters(dict[str, StoredParameter]):
         if all(isinstance(entry, Stored) and entry.dtype in FLOAT_TYPES for entry in entries):
             empty = [torch.empty(entry.shape, device="meta") for entry in entries]
             for name, shape in shapes.items():
-                found = self[name].join(empty).shape
-                _check_shape(entries[0], found, shape, f" as part of {name!r}")
+                what = f"{entries[0].name!r}, as part of {name!r},"
+                check_shape(entries[0].file, what, self[name].join(empty).shape, shape)
