@@ -245,6 +245,14 @@ def test_prompt_tuning_is_refused_if_it_would_not_train_a_packed_module():
         peft.get_peft_model(packed("llama"), config)
 
 
+def test_an_adapter_is_saved_from_a_model_that_another_quantiser_loaded(tmp_path):
+    packed("llama", skip=["mlp", "lm_head"]).save_pretrained(tmp_path)
+    mxfp4.nn.quantize_model(model := Auto.from_pretrained(tmp_path))
+    model.add_adapter(peft.LoraConfig(target_modules=["up_proj"]))
+    model.save_pretrained(tmp_path / "adapter")
+    assert len(mxfp4.load(tmp_path / "adapter")) == 2
+
+
 def test_an_adapter_in_a_checkpoints_folder_is_applied(tmp_path):
     packed("llama").save_pretrained(tmp_path)
     (tuned := with_adapters(exact_model("llama"), lora_dropout=0.5)).save_pretrained(tmp_path)

@@ -96,6 +96,16 @@ def test_a_state_dict_that_is_passed_is_the_one_saved(tmp_path, kind):
     assert_answers_as(reloaded(model, tmp_path / "own"), model)
 
 
+def test_a_model_that_another_quantiser_loaded_is_refused(tmp_path):
+    quantize_model(model := exact_model("llama"), skip=["mlp", "lm_head"])
+    model.save_pretrained(tmp_path / "attention")
+    quantize_model(mixed := Auto.from_pretrained(tmp_path / "attention"))
+    with pytest.raises(ValueError, match=r"through CompressedTensors.*mxfp4\.from_pretrained"):
+        mixed.save_pretrained(tmp_path / "all")
+    quantize_model(as_advised := mxfp4.from_pretrained(tmp_path / "attention"))
+    assert_answers_as(reloaded(as_advised, tmp_path / "all"), model)
+
+
 def test_a_mode_that_does_not_exist_is_refused_before_anything_is_written(tmp_path):
     quantize_model(model := exact_model("llama"))
     model.model.layers[0].mlp.up_proj.activations = "w4a16"

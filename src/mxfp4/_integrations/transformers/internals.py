@@ -20,6 +20,7 @@ interfaces.require(
     "5.16 to 5.27",
     {
         "transformers.conversion_mapping:get_model_conversion_mapping": "model",
+        f"{_MODEL}._hf_peft_config_loaded": "",
         f"{_MODEL}._keys_to_ignore_on_load_missing": "",
         f"{_MODEL}._keys_to_ignore_on_load_unexpected": "",
         f"{_MODEL}.get_expanded_tied_weights_keys": "self",  # it fills all_tied_weights_keys
@@ -137,6 +138,10 @@ def may_be_missing(model: Any) -> Iterable[str]:
 def may_be_unexpected(model: Any) -> Iterable[str]:
     """Patterns of the tensors that a checkpoint may have, although the model lacks them."""
     return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def saves_only_adapters(model: Any) -> bool:
+    return bool(model._hf_peft_config_loaded)
 
 
 def steps_to_undo(model: Any) -> list[Any]:

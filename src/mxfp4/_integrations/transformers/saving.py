@@ -17,6 +17,7 @@ from mxfp4._integrations.transformers.internals import (
     rename_source_key,
     renamings_in,
     reverse,
+    saves_only_adapters,
     set_steps_to_undo,
     steps_to_undo,
 )
@@ -137,7 +138,7 @@ def record(model: Any) -> None:
     prefix = model.base_model_prefix if is_base else ""
     names_of = partial(_names_of, form, prefix)
     model.config.quantization_config = form.describe(names_of, ["lm_head"] if prefix else [])
-    if form.experts and not isinstance(getattr(model, "hf_quantizer", None), Saver):
+    if form.experts and getattr(model, "hf_quantizer", None) is None:
         method: Any = METHOD
         model.hf_quantizer = Saver(QuantizationConfigMixin(method))
 
@@ -158,6 +159,13 @@ def before_saving(
                 f"{name} holds only this rank's shard, so the checkpoint would not load; call "
                 "save_pretrained before parallelize_module"
             )
+    quantizer = getattr(model, "hf_quantizer", None)
+    if not (isinstance(quantizer, Saver | None) or saves_only_adapters(model)):
+        raise ValueError(
+            f"the model was loaded through {type(quantizer).__name__}, and one checkpoint cannot "
+            "describe those layers as well as ours; quantise a float model, or load an MXFP4 one "
+            "with mxfp4.from_pretrained"
+        )
     # An inner model that was quantised by itself has a record in its own part of the config.
     for inner in model.modules():
         if getattr(inner, "config", model.config) is not model.config:
