@@ -15,6 +15,7 @@ pytest.importorskip("triton")
 pytest.importorskip("rocm")
 
 from tests.backends.gfx950 import emulator, tensors
+from tests.backends.gfx950.emulator import triton_opcodes  # noqa: F401 (it registers opcodes)
 
 TARGET, CHIP = Target("triton", "cpu"), TYPICAL["gfx950"]
 

@@ -13,8 +13,12 @@ from mxfp4._backends.triton.chips import TYPICAL
 from mxfp4._core.layouts import PLAIN, SHUFFLED
 from mxfp4._tools.cli import main
 from tests.experts import GPT_OSS, Mixture
+from tests.support import thorough
 
 pytest.importorskip("triton")
+
+from mxfp4._backends.triton.kernels import main_loop
+from tests.backends.triton import loops
 
 RAGGED = Gemm.dense(37, 70, 1376, torch.device("cuda"), SHUFFLED)
 # The instruction that multiplies W4A4, as the compiler's assembly spells it.
@@ -91,6 +95,25 @@ def test_experts_use_the_best_matrix_instruction(architecture, activations):
         assert compiled.metadata.shared <= chip.shared_bytes
         if kernel.name == "grouped_gemm":
             assert re.search(wanted, compiled.asm["ptx" if chip.capability else "amdgcn"])
+
+
+@pytest.mark.parametrize("experts", [False, True], ids=["dense", "experts"])
+@pytest.mark.parametrize(
+    ("architecture", "most"),
+    [
+        ("gfx950", 3),
+        ("gfx942", 3),
+        ("sm_90", 4),
+        thorough("sm_80", 4),
+        thorough("sm_100", 4),
+        thorough("sm_120", 4),
+    ],
+)
+def test_w4a16_takes_few_vector_instructions_a_weight(architecture, most, experts):
+    if TYPICAL[architecture].has_fp4_units and not main_loop.TRUSTS_CONVERT:
+        pytest.skip("these bounds are for the hardware's convert, which this Triton is not given")
+    count = loops.vector_instructions_a_weight(architecture, experts)
+    assert 0.5 <= count <= most  # the hardware's convert takes two weights
 
 
 def test_the_compile_command(tmp_path):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import mxfp4
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.first_use import Subject
 from mxfp4._backends.triton import planner
@@ -14,7 +15,7 @@ from tests.backends.conformance import test_linear as linear
 from tests.backends.conformance import test_quantize as quantize
 from tests.backends.triton import emulated
 from tests.backends.triton.emulated import TARGET
-from tests.support import CONTRACT, FLOATS, thorough
+from tests.support import CONTRACT, FLOATS, answer, relative_error, thorough, values_of
 
 install = emulated.install
 
@@ -48,6 +49,53 @@ def test_unquantized_activations_are_not_rounded(install, dtype):
     launched = install()
     accuracy.test_unquantized_activations_are_not_rounded(TARGET, dtype)
     assert "gemm" in launched
+
+
+@pytest.fixture(params=["convert", "tables"])
+def decoding(request, install, monkeypatch):
+    """gfx950 also stands in for the MI300, which has no instruction that converts FP4."""
+    monkeypatch.setattr(Chip, "has_fp4_units", request.param == "convert")
+    planner._ranked.cache_clear()
+    yield install()
+    planner._ranked.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "packed"),
+    [(torch.bfloat16, True), thorough(torch.float16, False), thorough(torch.float32, True)],
+)
+def test_w4a16_decodes_every_code_with_every_scale(decoding, dtype, packed):
+    """One-hot tokens pick each weight out. The largest scales get only codes that stay finite."""
+    scales = torch.arange(256, dtype=torch.uint8)[:, None].repeat(1, 2)
+    scales[:, 1] = scales[:, 1].roll(100).clamp(max=252)
+    nibbles = torch.rand(256, 64).argsort().to(torch.uint8) % 16
+    nibbles[253:, :32] &= torch.tensor([[0b1101], [0b1011], [0b1111]], dtype=torch.uint8)
+    weight = mxfp4.MXFP4Tensor(nibbles[:, 0::2] | nibbles[:, 1::2] << 4, scales)
+    expected = values_of(weight).T
+    expected[:, 255] = torch.nan
+    picked = TARGET.linear(
+        torch.eye(64, dtype=dtype),
+        mxfp4.pack(weight) if packed else weight,
+        activations="unquantized",
+        out_dtype=torch.float32,
+    )
+    torch.testing.assert_close(picked.double(), expected, rtol=0, atol=0, equal_nan=True)
+    assert "gemm" in decoding
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(5, 128, 1024), (3, 70, 1376), thorough(20, 128, 512), thorough(70, 40, 96)]
+)
+def test_w4a16_with_and_without_masks(decoding, m, n, k):
+    x, w = CONTRACT["wide-both"](TARGET.randn(m, k), TARGET.randn(n, k))
+    w[7, -1] = torch.nan
+    x[:, -32:] = 0  # which must not hide it
+    weight = mxfp4.pack(TARGET.quantize(w))
+    result = TARGET.linear(x, weight, activations="unquantized", out_dtype=torch.float32)
+    expected, is_kept = answer(x, weight, activations="unquantized"), torch.arange(n) != 7
+    assert result[:, 7].isnan().all()
+    assert relative_error(result[:, is_kept], expected[:, is_kept]) <= 1e-4
+    assert "gemm" in decoding
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

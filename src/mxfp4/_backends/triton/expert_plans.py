@@ -10,7 +10,7 @@ from mxfp4._backends.gemm import Gemm, Prologue
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.build import TritonKernel
 from mxfp4._backends.triton.chips import Chip
-from mxfp4._backends.triton.plans import Plan, Rows, codes_dtype, stage, uses_fp4_units
+from mxfp4._backends.triton.plans import Plan, Rows, codes_dtype, main_loop_constants, stage
 from mxfp4._core.experts import SwiGLU
 from mxfp4._core.format import BLOCK
 from mxfp4._core.integers import ceil_div, next_power_of_two
@@ -116,9 +116,7 @@ def _product(call: Call, index: int, plan: Plan, chip: Chip, source: str, out: s
         PADDED_EXPERTS=next_power_of_two(gemm.groups),
         SORTED=is_sorted,
         SHUFFLED=gemm.weight.is_shuffled,
-        FP4_UNITS=uses_fp4_units(gemm, chip),
-        FP8_CODES=uses_fp4_units(gemm, chip) and gemm.x.format == "fp8",
-        MIXED=chip.has_mixed_product,
+        **main_loop_constants(gemm, chip),
         HAS_BIAS=epilogue.bias_dtype is not None,
         BIAS_IS_HALVES=epilogue.bias_is_halves,
         GATED=epilogue.glu is not None,

@@ -13,6 +13,7 @@ from mxfp4._backends.base import batch_bucket
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._backends.triton.plans import Plan, uses_fp4_units
+from mxfp4._core.format import BLOCK
 from mxfp4._core.integers import ceil_div
 
 _TILE_TOKENS = (16, 32, 64, 128)
@@ -26,6 +27,8 @@ _MOST_PARTIAL_SUMS = 1 << 22
 _PROCESSOR_REGISTERS = 65536
 _BASE_REGISTERS = 48
 _FP4_UNIT_K = 128
+_WAVE_LANES = 64
+_MOST_MFMA_ROWS = 32
 _TENSOR_MEMORY_ROWS = 128  # sm_100 multiplies scaled blocks only in tiles this tall
 _TENSOR_MEMORY_CAPABILITIES = range(100, 120)
 _WEIGHT_BYTES = 17 / 32
@@ -90,6 +93,14 @@ def estimate(plan: Plan, gemm: Gemm, chip: Chip, costs: Costs) -> float:
     )
 
 
+def _decodes_in_place(tokens: int, chip: Chip) -> bool:
+    """Whether weights can go from their load through `dequantize` to an MFMA in a lane's registers.
+
+    Taller tiles are split among the waves by tokens too, so their weights pass through LDS.
+    """
+    return chip.warp_lanes == _WAVE_LANES and not chip.has_fp4_units and tokens <= _MOST_MFMA_ROWS
+
+
 def _suits(plan: Plan, gemm: Gemm, chip: Chip) -> bool:
     lanes = plan.warps * chip.warp_lanes
     in_registers = plan.features + _converts_x(plan, gemm) * 2 * plan.tokens
@@ -97,6 +108,11 @@ def _suits(plan: Plan, gemm: Gemm, chip: Chip) -> bool:
         needs_tall_tiles = chip.capability in _TENSOR_MEMORY_CAPABILITIES
         if plan.tile_k < _FP4_UNIT_K or (needs_tall_tiles and plan.features < _TENSOR_MEMORY_ROWS):
             return False
+    # An MFMA has as many features as tokens. Each wave needs its own, and each lane a whole block.
+    if _decodes_in_place(plan.tokens, chip) and (
+        plan.features < plan.warps * plan.tokens or plan.tokens * plan.tile_k < _WAVE_LANES * BLOCK
+    ):
+        return False
     return (
         plan.tile_k * in_registers <= _MOST_LANE_VALUES * lanes
         and plan.tokens * plan.features <= _MOST_LANE_SUMS * lanes
@@ -119,7 +135,8 @@ def _candidates(gemm: Gemm, chip: Chip) -> Iterator[Plan]:
     for staged, tokens, features, tile_k, splits, warps in itertools.product(
         stagings, heights, _TILE_FEATURES, _TILE_KS, _SPLITS, _WARPS
     ):
-        stages = min(3, ceil_div(gemm.k, tile_k * splits))
+        # Stages that wait in registers have to be moved up in every k-tile.
+        stages = min(2 if _decodes_in_place(tokens, chip) else 3, ceil_div(gemm.k, tile_k * splits))
         plan = Plan(staged, tokens, features, tile_k, splits, warps, stages)
         if _suits(plan, gemm, chip):
             yield plan

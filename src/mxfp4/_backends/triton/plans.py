@@ -1,7 +1,7 @@
 """The ways to run a product: each plan's kernels and grids, as pure functions."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -86,6 +86,17 @@ def codes_dtype(gemm: Gemm, chip: Chip) -> torch.dtype:
     return torch.uint8 if uses_fp4_units(gemm, chip) else torch.uint32
 
 
+def main_loop_constants(gemm: Gemm, chip: Chip) -> dict[str, Any]:
+    """Those that choose its instructions. kernels/main_loop.py explains each."""
+    return {
+        "FP4_UNITS": uses_fp4_units(gemm, chip),
+        "FP8_CODES": uses_fp4_units(gemm, chip) and gemm.x.format == "fp8",
+        "MIXED": chip.has_mixed_product,
+        "FP4_CONVERT": chip.has_fp4_units,
+        "AMD": not chip.capability,
+    }
+
+
 def stage(gemm: Gemm, chip: Chip, m: int, source: Rows, name: str) -> tuple[Program, Rows]:
     """Quantises `m` rows of the product's activations into scratch memory of this name."""
     k, rule, dtype = gemm.k, gemm.x.rule, staged_dtype(gemm, chip)
@@ -141,9 +152,7 @@ class Plan:
             BLOCKS=k // BLOCK,
             SHUFFLED=gemm.weight.is_shuffled,
             QUANTIZE=gemm.x.rule is not None and not self.staged,
-            FP4_UNITS=uses_fp4_units(gemm, chip),
-            FP8_CODES=uses_fp4_units(gemm, chip) and gemm.x.format == "fp8",
-            MIXED=chip.has_mixed_product,
+            **main_loop_constants(gemm, chip),
             HAS_BIAS=has_bias and self.splits == 1,
             TOKENS=self.tokens,
             FEATURES=self.features,

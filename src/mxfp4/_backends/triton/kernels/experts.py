@@ -114,6 +114,8 @@ def grouped_gemm(
     FP4_UNITS: tl.constexpr,
     FP8_CODES: tl.constexpr,
     MIXED: tl.constexpr,
+    FP4_CONVERT: tl.constexpr,
+    AMD: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     BIAS_IS_HALVES: tl.constexpr,
     GATED: tl.constexpr,
@@ -148,8 +150,8 @@ def grouped_gemm(
     sums = main_loop(
         x, x_scales, w_codes + earlier_rows * (BLOCKS * WORDS), w_scales + earlier_rows * SCALES,
         (picks // picks_per_row).to(tl.int64), count // picks_per_row, row_vectors,
-        features.to(tl.int64), N, 0, 0, BLOCKS, SHUFFLED, False, FP4_UNITS, FP8_CODES, MIXED,
-        TILE_BLOCKS, K_TILES,
+        first_feature, 0, 0, N, BLOCKS, SHUFFLED, False, FP4_UNITS, FP8_CODES, MIXED,
+        FP4_CONVERT, AMD, FEATURES, TILE_BLOCKS, K_TILES,
     )  # fmt: skip
 
     if HAS_BIAS:

@@ -23,7 +23,7 @@ def _float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _by_block(tile: tl.tensor, ITEMS: tl.constexpr) -> tl.tensor:
+def by_block(tile: tl.tensor, ITEMS: tl.constexpr) -> tl.tensor:
     return tile.reshape(tile.shape[0], tile.shape[1] // ITEMS, ITEMS)
 
 
@@ -33,18 +33,16 @@ def _by_row(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_values(scales: tl.tensor) -> tl.tensor:
-    """Scale bytes as float32, in which byte 0 is a subnormal."""
+def scale_powers(scales: tl.tensor) -> tl.tensor:
+    """Scale bytes as float32, in which byte 0 is a subnormal. NaN's byte becomes infinity."""
     SMALLEST: tl.constexpr = 0x00400000
-    NAN: tl.constexpr = 0x7FC00000
-    bits = tl.maximum(scales << _MANTISSA_BITS, SMALLEST)
-    return _float(tl.where(scales == NAN_SCALE, NAN, bits))
+    return _float(tl.maximum(scales << _MANTISSA_BITS, SMALLEST))
 
 
 @triton.jit
 def round_blocks(x: tl.tensor, rule_carry: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Floats as E2M1 values in float32, and their blocks' scale bytes in int32."""
-    bits = _by_block(x, BLOCK).to(tl.float32).to(tl.int32, bitcast=True)
+    bits = by_block(x, BLOCK).to(tl.float32).to(tl.int32, bitcast=True)
     magnitudes = bits & _MAGNITUDE
     largest = tl.max(magnitudes, 2)
     scales = tl.maximum(((largest + rule_carry) >> _MANTISSA_BITS) - _LARGEST_E2M1_EXPONENT, 0)
@@ -62,7 +60,8 @@ def round_blocks(x: tl.tensor, rule_carry: tl.tensor) -> tuple[tl.tensor, tl.ten
 @triton.jit
 def to_values(elements: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Elements times their scales, as bf16. It holds every MXFP4 value, and FP8 from 2^-130 up."""
-    return _by_row(elements * _scale_values(scales)[:, :, None]).to(tl.bfloat16)
+    # The elements of a NaN scale are zeros, which its infinity makes NaN.
+    return _by_row(elements * scale_powers(scales)[:, :, None]).to(tl.bfloat16)
 
 
 @triton.jit
@@ -73,7 +72,7 @@ def to_codes(elements: tl.tensor) -> tl.tensor:
     HALF: tl.constexpr = 2 * (_BIAS - 1)
     leading = (bits & _MAGNITUDE) >> (_MANTISSA_BITS - 1)
     codes = tl.maximum(leading - HALF, (leading != 0).to(tl.int32)) | ((bits >> 28) & 8)
-    even, odd = tl.split(_by_block(_by_row(codes), 2))
+    even, odd = tl.split(by_block(_by_row(codes), 2))
     return (even | (odd << 4)).to(tl.uint8)
 
 
@@ -93,7 +92,7 @@ def fp8_scales(largest: tl.tensor, carry: tl.tensor) -> tl.tensor:
 @triton.jit
 def round_to_e4m3(x: tl.tensor, scales: tl.tensor) -> tl.tensor:
     """Floats over their scales [rows, blocks], as E4M3 `elements` in float32."""
-    bits = _by_block(x, BLOCK).to(tl.float32).to(tl.int32, bitcast=True)
+    bits = by_block(x, BLOCK).to(tl.float32).to(tl.int32, bitcast=True)
     magnitudes = bits & _MAGNITUDE
     sizes = _float(magnitudes) * _float((2 * _BIAS - scales) << _MANTISSA_BITS)[:, :, None]
     # As in `round_blocks`, the adder rounds, here to three mantissa bits.
@@ -118,33 +117,6 @@ def fp4_to_fp8_codes(codes: tl.tensor) -> tl.tensor:
     sizes = nibbles & 7
     # From 1 up, the exponent and the mantissa bit only move. Below are zero and a half.
     return (tl.where(sizes > 1, sizes * 4 + HALF, sizes * HALF) | (nibbles & 8) << 4).to(tl.uint8)
-
-
-@triton.jit
-def _dequantize_byte(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
-    """A byte's two codes as the bits of two bf16 values, 2^126 times too small.
-
-    A code's three low bits become bf16's lowest two exponent bits and highest mantissa bit, which
-    is right for the subnormal 0.5 too. Multiplying makes the shifted copies, both codes at once.
-    """
-    TO_HALVES: tl.constexpr = 1 | 1 << 12
-    TO_FIELDS: tl.constexpr = 1 << 6 | 1 << 12
-    NIBBLES: tl.constexpr = 0x000F000F
-    FIELDS: tl.constexpr = 0x81C081C0
-    return (((((words >> 8 * BYTE) & 0xFF) * TO_HALVES) & NIBBLES) * TO_FIELDS) & FIELDS
-
-
-@triton.jit
-def dequantize(words: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """uint32 words of codes, times their scales, as bf16."""
-    pairs = tl.join(
-        tl.join(_dequantize_byte(words, 0), _dequantize_byte(words, 2)),
-        tl.join(_dequantize_byte(words, 1), _dequantize_byte(words, 3)),
-    )
-    halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
-    tiny = halves.to(tl.bfloat16, bitcast=True).reshape(scales.shape[0], scales.shape[1], BLOCK)
-    elements = tiny * tl.full((), 2.0**126, tl.bfloat16)
-    return _by_row(elements * _scale_values(scales).to(tl.bfloat16)[:, :, None])
 
 
 @triton.jit

@@ -23,8 +23,7 @@ def _own_tile(
     group_tiles = tl.minimum(tl.cdiv(m, TOKENS) - group_start, _RASTER_GROUP)
     in_group = tl.program_id(0) % GROUP_PROGRAMS
     tokens = (group_start + in_group % group_tiles) * TOKENS + tl.arange(0, TOKENS)
-    features = in_group // group_tiles * FEATURES + tl.arange(0, FEATURES)
-    return tokens.to(tl.int64), features.to(tl.int64)
+    return tokens.to(tl.int64), in_group // group_tiles * FEATURES
 
 
 @triton.jit
@@ -45,6 +44,8 @@ def gemm(
     FP4_UNITS: tl.constexpr,
     FP8_CODES: tl.constexpr,
     MIXED: tl.constexpr,
+    FP4_CONVERT: tl.constexpr,
+    AMD: tl.constexpr,
     HAS_BIAS: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
@@ -52,13 +53,14 @@ def gemm(
     SPLIT_K_TILES: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    tokens, features = _own_tile(m, N, TOKENS, FEATURES)
+    tokens, first_feature = _own_tile(m, N, TOKENS, FEATURES)
     await_predecessor(EARLY_LAUNCH)
     sums = main_loop(
-        x, x_scales, w_codes, w_scales, tokens, m, row_vectors, features, N, tl.program_id(1),
-        rule_carry, BLOCKS, SHUFFLED, QUANTIZE, FP4_UNITS, FP8_CODES, MIXED, TILE_BLOCKS,
-        SPLIT_K_TILES,
+        x, x_scales, w_codes, w_scales, tokens, m, row_vectors, first_feature, tl.program_id(1),
+        rule_carry, N, BLOCKS, SHUFFLED, QUANTIZE, FP4_UNITS, FP8_CODES, MIXED, FP4_CONVERT, AMD,
+        FEATURES, TILE_BLOCKS, SPLIT_K_TILES,
     )  # fmt: skip
+    features = (first_feature + tl.arange(0, FEATURES)).to(tl.int64)
     own_out = out + tl.program_id(1).to(tl.int64) * m * N
     store_output(own_out, bias, tokens, features, sums, m, N, HAS_BIAS)
 
