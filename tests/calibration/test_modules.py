@@ -116,7 +116,8 @@ def batches(count=4):
 @torch.no_grad()
 def errors(model, calibration, **options):
     """Those of rounding to nearest and of calibration, on other inputs, and the report."""
-    x, plain, calibrated = correlated(512, 32), copy.deepcopy(model), copy.deepcopy(model)
+    x = correlated(512, 32).to(next(model.parameters()).device)
+    plain, calibrated = copy.deepcopy(model), copy.deepcopy(model)
     quantize_model(plain, **options)
     report = quantize_model(calibrated, calibration=calibration, **options)
     return relative_error(plain(x), model(x)), relative_error(calibrated(x), model(x)), report

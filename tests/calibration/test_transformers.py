@@ -23,6 +23,7 @@ from tests.support import relative_error
 from tests.tools.test_eval import WORDS, save_tokenizer
 
 W4A16 = {"activations": "unquantized"}
+SMOOTHED = {"activations": "mxfp4", "rotation": "hadamard32"}
 GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 FAMILIES = {
     "llama": GROUPED | {"attention_bias": True, "mlp_bias": True},
@@ -70,10 +71,71 @@ def test_each_family_gains(kind, device):
 
 
 def test_an_encoder_and_decoder_gain():
-    sizes = {"d_model": 64, "d_ff": 96, "d_kv": 32, "num_heads": 2, "num_layers": 2}
-    model = transformers.T5Model(transformers.T5Config(vocab_size=64, **sizes)).eval()
+    model = t5("T5Model")
     share, _ = gain(model, lambda: {"input_ids": ids(), "decoder_input_ids": ids()}, **W4A16)
     assert share < 0.85
+
+
+def t5(kind="T5ForConditionalGeneration"):
+    sizes = {"d_model": 64, "d_ff": 96, "d_kv": 32, "num_heads": 2, "num_layers": 2}
+    config = transformers.T5Config(vocab_size=64, decoder_start_token_id=0, **sizes)
+    return getattr(transformers, kind)(config).eval()
+
+
+@pytest.mark.parametrize("kind", ["T5ForConditionalGeneration", "T5Model"])
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_a_decoder_is_given_the_labels_or_else_the_text(kind, has_labels):
+    data = [{"input_ids": ids(4)[:, :length]} for length in (20, 64, 45)]
+    for batch in data if has_labels else ():
+        batch["labels"] = torch.nn.functional.pad(ids(4)[:, :30], (0, 5), value=-100)
+    report = quantize_model(t5(kind), calibration=data)
+    assert sorted(report.errors) == sorted(report.quantized)
+    assert not report.notes
+
+
+def uneven_llama():
+    model = tiny("llama")
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data *= torch.randn_like(parameter).exp()
+    return model
+
+
+@pytest.mark.parametrize("mode", [W4A16, SMOOTHED], ids=["W4A16", "rotated W4A4"])
+@torch.no_grad()
+def test_an_adapter_means_what_it_does_on_the_float_model(mode):
+    peft = pytest.importorskip("peft")
+    floats, tokens, outputs = uneven_llama(), ids(), []
+    quantize_model(plain := copy.deepcopy(floats), **mode)
+    quantize_model(calibrated := copy.deepcopy(floats), calibration=[ids(), ids()], **mode)
+    for model in floats, plain, calibrated:
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        outputs.append(peft.get_peft_model(model, config)(tokens).logits)
+    before, after = (relative_error(each, outputs[0]) for each in outputs[1:])
+    assert after < before
+
+
+def test_smoothing_gains_in_rotated_w4a4(device, monkeypatch):
+    model, tokens = uneven_llama().to(device), ids().to(device)
+    smoothed, _ = gain(model, lambda: {"input_ids": tokens}, **SMOOTHED)
+    monkeypatch.setattr("mxfp4._calibration.smoothing.is_smoothed", lambda _: False)
+    assert smoothed < 0.9 * gain(model, lambda: {"input_ids": tokens}, **SMOOTHED)[0]
+
+
+@pytest.mark.parametrize("mode", [W4A16, SMOOTHED], ids=["W4A16", "rotated W4A4"])
+def test_a_model_near_the_top_of_float16_stays_finite(mode):
+    model = tiny("llama", num_hidden_layers=1)
+    layer = model.model.layers[0]
+    layer.input_layernorm.weight.data[:4] = 5000
+    for name in "qkv":
+        layer.self_attn.get_submodule(f"{name}_proj").weight.data[:, :4] *= 1e-3
+    layer.post_attention_layernorm.weight.data *= 40
+    layer.mlp.down_proj.weight.data[:, 8:] *= 1e-3
+    layer.mlp.down_proj.weight.data[:, :8] *= 0.1
+    assert logits(model.half()).isfinite().all()
+    quantize_model(model, calibration=[ids()], **mode)
+    assert logits(model).isfinite().all()
 
 
 def test_rotated_experts_gain_in_w4a8():
@@ -95,12 +157,13 @@ def test_an_expert_that_saw_few_tokens_or_none_is_sound_and_reported():
     assert relative_error(stored[:3], expected[:3]) < 0.2
 
 
-def test_padding_has_no_effect():
+@pytest.mark.parametrize("form", [dict, lambda batch: tuple(batch.values())], ids=["dict", "tuple"])
+def test_padding_has_no_effect(form):
     first, tokens = tiny("llama"), ids(4)
     second, mask = copy.deepcopy(first), torch.ones_like(tokens)
     mask[:, 40:] = 0
     for model, pad in (first, 0), (second, 50):
-        batch = {"input_ids": tokens.where(mask == 1, pad), "attention_mask": mask}
+        batch = form({"input_ids": tokens.where(mask == 1, pad), "attention_mask": mask})
         assert quantize_model(model, calibration=[batch], **W4A16).tokens == 160
     assert_same_model(second, first)
 
@@ -138,6 +201,24 @@ def test_convert_writes_what_quantize_model_makes(kind, flags, text, tmp_path, c
     assert files.keys() == {file.name for file in source.iterdir()}
     assert convert(source, destination, text, *flags, "--overwrite") == 0
     assert {file.name: file.read_bytes() for file in destination.iterdir()} == files
+
+
+def test_a_smoothed_checkpoint_is_run_with_its_factors_or_refused(text, tmp_path):
+    source, converted, resaved = (tmp_path / name for name in ("float", "out", "again"))
+    windows = saved(source)(text.read_text(), return_tensors="pt").input_ids.view(-1, 512)
+    assert convert(source, converted, text, "--rotation", "--activations", "mxfp4") == 0
+    expected = Auto.from_pretrained(source, use_kernels=False)
+    quantize_model(expected, calibration=[windows], **SMOOTHED)
+    assert expected.model.layers[0].mlp.down_proj.pre_quant_scale is not None
+    expected.save_pretrained(resaved)
+    for folder in converted, resaved:
+        assert_same_model(mxfp4.from_pretrained(folder), expected)
+        with pytest.raises(ValueError, match="open them with mxfp4"):
+            Auto.from_pretrained(folder)
+        config = json.loads((folder / "config.json").read_text())["quantization_config"]
+        theirs = pytest.importorskip("compressed_tensors.transform").TransformConfig
+        with pytest.raises(ValueError, match="pre_quant_scale"):
+            theirs.model_validate(config["transform_config"])  # as vLLM does
 
 
 def test_stock_transformers_runs_the_checkpoint(text, tmp_path):

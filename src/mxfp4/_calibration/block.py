@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfp4._calibration import smoothing
 from mxfp4._calibration.batches import Batch, Call
 from mxfp4._calibration.experts import calibrate_experts
 from mxfp4._calibration.fitting import fit, relative_error
@@ -66,6 +67,7 @@ class BlockCalibration:
         self._caches: dict[Example, dict[LayerCall, Tensor]] = {}
         self._float_runs: dict[Example, Recording] = {}
         self._traces: dict[Example, Trace] = {}
+        self._input_powers: dict[str, Tensor] = {}
         for each in examples:
             self._study(each, is_cached)
 
@@ -73,6 +75,9 @@ class BlockCalibration:
         with example.batch.named_in_errors():
             run = self.floats.run(example.float_call if is_cached else example.float_call.copy())
         self._traces[example] = found = trace(run)
+        for (name, _), inputs in run.inputs.items() if smoothing.is_smoothed(self.mode) else ():
+            powers = clipped(example.batch.rows(inputs[0])).square().sum(0)
+            self._input_powers[name] = powers + self._input_powers.get(name, 0)
         if is_cached:
             run.outputs = {
                 key: y
@@ -161,6 +166,10 @@ class BlockCalibration:
         parts = [matrix(self.ours.block.get_submodule(name)) for name in stage]
         names, weight = [dotted(self.block.name, name) for name in stage], torch.cat(parts)
         scale: Tensor | float = 1
+        if smoothing.is_smoothed(self.mode):
+            powers = self._input_powers[stage[0]]
+            scale = smoothing.pre_quant_scale(powers, weight, self.survey.powers.get(stage))
+            self.outcome.pre_quant_scales |= {name: scale.clone() for name in names}
         moments, gradients = (
             self._gather(stage, weight, scale),
             self.survey.moments.pop(stage, None),

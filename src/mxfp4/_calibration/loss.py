@@ -9,6 +9,7 @@ from torch import Tensor
 from mxfp4._calibration.batches import Batch, tensors_in
 
 _NEGLIGIBLE = 1e-12  # smaller probabilities lead to subnormal numbers, which slow a CPU
+_SLAB_TOKENS = 64  # logits are wide, so this bounds the temporaries
 
 
 def _scored(output: Any) -> tuple[Tensor, bool]:
@@ -23,11 +24,14 @@ def loss(batch: Batch, output: Any, float_output: Any) -> float:
     (ours, is_logits), (theirs, _) = _scored(output), _scored(float_output)
     if ours.shape != theirs.shape:  # as when a model chooses the length of its output
         return 0
-    ours, theirs = batch.rows(ours), batch.rows(theirs)
-    if is_logits:
-        ours, theirs = ours.log_softmax(-1), theirs.log_softmax(-1)
-    terms = theirs.exp() * (theirs - ours) if is_logits else (theirs - ours).square()
-    return float(terms.where(theirs.isfinite(), 0).sum())
+    total = 0.0
+    for y, wanted in zip(*(batch.rows(t).split(_SLAB_TOKENS) for t in (ours, theirs)), strict=True):
+        if is_logits:
+            terms = wanted.softmax(-1) * (wanted.log_softmax(-1) - y.log_softmax(-1))
+        else:
+            terms = (wanted - y).square()
+        total += float(terms.where(wanted.isfinite(), 0).sum())
+    return total
 
 
 def backward(batch: Batch, output: Any, generator: torch.Generator) -> None:

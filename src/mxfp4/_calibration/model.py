@@ -155,7 +155,9 @@ def calibrate(
         for name in layers:
             if not all(p.isfinite().all() for p in model.get_submodule(name).parameters()):
                 raise ValueError(f"{name} holds NaN or infinity")
-        with showing_progress("Calibrating", log_lines=50) as show:
+        # A compiled model would be compiled again for each copy of each block.
+        eager = torch.compiler.set_stance("force_eager")
+        with eager, showing_progress("Calibrating", log_lines=50) as show:
             work = _Calibration(model, layers, batches, mode, show)
             work.survey()
             work.fit()

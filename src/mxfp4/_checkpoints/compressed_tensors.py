@@ -28,6 +28,7 @@ from mxfp4._core.rotation import HADAMARD
 from mxfp4._layers.experts import Experts
 from mxfp4._layers.linear import Linear
 from mxfp4._layers.replacement import QuantizedLayer, is_dense, is_experts
+from mxfp4._layers.state import PRE_QUANT_SCALE
 
 METHOD = "compressed-tensors"
 
@@ -107,7 +108,7 @@ def online_transforms(file: Path, config: Mapping[str, Any]) -> Transforms:
     """By name, where each transform acts at run time. Refuses all but our rotation of inputs."""
     found = {}
     section = config.get("transform_config") or {}
-    refuse_unknown(file, "transform_config", section, ("config_groups",))
+    refuse_unknown(file, "transform_config", section, ("config_groups", PRE_QUANT_SCALE))
     for name, transform in (section.get("config_groups") or {}).items():
         what = f"the transform {name!r} ({transform.get('type')})"
         online = [use for use in transform["apply"] if use["location"] not in _FUSED_LOCATIONS]
@@ -237,6 +238,10 @@ def describe(
             "input_activations": None if activations == "unquantized" else {**_INPUTS[activations]},
             "output_activations": None,
         }
+    transforms = _transform_config(targets(rotated), ignore) if rotated else {}
+    if any(isinstance(m, Linear) and m.pre_quant_scale is not None for m in model.modules()):
+        # compressed-tensors and our earlier releases would not apply it, and refuse this key.
+        transforms[PRE_QUANT_SCALE] = True
     config = {
         "quant_method": METHOD,
         "format": _FORMAT,
@@ -245,8 +250,8 @@ def describe(
         "ignore": ignore,
         "kv_cache_scheme": None,
         "sparsity_config": {},
-        "transform_config": _transform_config(targets(rotated), ignore) if rotated else {},
+        "transform_config": transforms,
         EXTENSION: {"version": EXTENSION_VERSION, "rules": rules},
     }
-    stop = _ROTATION_STOP if rotated else None if suits_transformers else _LAYOUT_STOP
+    stop = _ROTATION_STOP if transforms else None if suits_transformers else _LAYOUT_STOP
     return config | {"quantization_config": stop} if stop else config
