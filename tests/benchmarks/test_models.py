@@ -13,6 +13,8 @@ transformers = pytest.importorskip("transformers")
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 # Conv1D, a subclass, a weight that is read, shared experts, a head and a vision tower.
 SAMPLE = ["gpt2", "falcon", "mamba", "qwen2_moe", "t5", "llava"]
+# Blocks that share keys and values, and one block that runs twice.
+SAMPLE += ["gemma3n_text", "albert"]
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,14 @@ def test_the_census_fails_if_experts_are_slightly_wrong(census, capsys):
     with pytest.raises(SystemExit, match="1 types crash or give other answers"):
         census(["qwen2_moe"])
     assert "quantize_model is off by" in capsys.readouterr().out
+
+
+def test_the_census_fails_if_calibration_does_harm(census, capsys, monkeypatch):
+    monkeypatch.setattr("mxfp4._calibration.fitting.correction", lambda _, pulls: 0.1)
+    monkeypatch.setattr("mxfp4._calibration.model.loss", lambda *_: 0)
+    with pytest.raises(SystemExit, match="1 types crash or give other answers"):
+        census(["llama", "--only", "calibration"])
+    assert "| FAILS | calibrated, " in capsys.readouterr().out
 
 
 def test_decode_reports_every_mode_of_gpt_oss(decode, device, tmp_path):
