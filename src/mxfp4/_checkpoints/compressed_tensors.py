@@ -74,6 +74,9 @@ _ROTATION_STOP = {
 _LAYOUT_STOP = {
     "config_groups": {"Only mxfp4 reads these layers: call its patch_transformers first": None}
 }
+# vLLM's gpt-oss leaves experts in this format unloaded, without a word. An empty transform of this
+# name fails its validation, which our plug-in does not run.
+_VLLM_STOP = "vLLM reads these experts only with --quantization mxfp4_kernels"
 
 # The settings that we follow, and those that mean nothing once the weights are stored.
 _MODEL_KEYS = (
@@ -110,6 +113,8 @@ def online_transforms(file: Path, config: Mapping[str, Any]) -> Transforms:
     section = config.get("transform_config") or {}
     refuse_unknown(file, "transform_config", section, ("config_groups", PRE_QUANT_SCALE))
     for name, transform in (section.get("config_groups") or {}).items():
+        if (name, transform) == (_VLLM_STOP, None):
+            continue
         what = f"the transform {name!r} ({transform.get('type')})"
         online = [use for use in transform["apply"] if use["location"] not in _FUSED_LOCATIONS]
         known = transform.get("type") in ("hadamard", "random-hadamard", "random-matrix")
@@ -201,6 +206,7 @@ def describe(
     names_of: Callable[[str], Iterable[str]],
     floats: Iterable[str],
     suits_transformers: bool,
+    suits_vllm: bool,
 ) -> dict[str, Any]:
     """The config for a model's checkpoint.
 
@@ -209,6 +215,7 @@ def describe(
         names_of: all the names by which a reader may know one of its modules.
         floats: other layers that the checkpoint may hold, which are not quantised.
         suits_transformers: whether transformers' own loader finds a place for each weight.
+        suits_vllm: whether vLLM's own loader reads each weight, or fails.
     """
     by_scheme: dict[tuple[Activations, str], list[str]] = defaultdict(list)
     rotated, ignore = [], list(floats)
@@ -254,4 +261,6 @@ def describe(
         EXTENSION: {"version": EXTENSION_VERSION, "rules": rules},
     }
     stop = _ROTATION_STOP if transforms else None if suits_transformers else _LAYOUT_STOP
+    if not suits_vllm:
+        transforms.setdefault("config_groups", {})[_VLLM_STOP] = None
     return config | {"quantization_config": stop} if stop else config

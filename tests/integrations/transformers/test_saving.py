@@ -106,6 +106,13 @@ def test_a_model_that_another_quantiser_loaded_is_refused(tmp_path):
     assert_answers_as(reloaded(as_advised, tmp_path / "all"), model)
 
 
+def test_stock_transformers_is_told_why_it_cannot_read_gpt_oss(tmp_path):
+    quantize_model(model := exact_model("gpt_oss"))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="Only mxfp4 reads these layers"):
+        Auto.from_pretrained(tmp_path)
+
+
 def test_a_mode_that_does_not_exist_is_refused_before_anything_is_written(tmp_path):
     quantize_model(model := exact_model("llama"))
     model.model.layers[0].mlp.up_proj.activations = "w4a16"

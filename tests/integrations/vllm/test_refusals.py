@@ -50,6 +50,14 @@ def test_another_model_in_the_format_of_gpt_oss(checkpoint, tmp_path):
         engine_config(folder)
 
 
+@pytest.mark.parametrize("options", [{}, {"rotation": "hadamard32"}])
+def test_stock_vllm_is_stopped_from_leaving_gpt_oss_experts_unloaded(checkpoint, tmp_path, options):
+    for folder in checkpoint.saved("gpt_oss", tmp_path, options), checkpoint("gpt-oss-rotated"):
+        with pytest.raises(ValueError, match="only with --quantization mxfp4_kernels"):
+            engine_config(folder, quantization=None)
+        assert load(folder)
+
+
 def test_a_vllm_whose_hooks_differ(checkpoint, monkeypatch):
     monkeypatch.setattr(fused_moe.FusedMoEMethodBase, "apply", lambda self, layer, x, scale: None)
     with pytest.raises(RuntimeError, match=r"FusedMoEMethodBase.apply takes \(self, layer, x, sc"):

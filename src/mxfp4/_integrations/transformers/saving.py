@@ -82,7 +82,10 @@ class StoredForm:
         suits_transformers = all(map(self._spelling, self.experts)) and not any(
             layer._was_conv1d for layer in self._linears.values()
         )
-        return compressed_tensors.describe(self._model, names_of, floats, suits_transformers)
+        suits_vllm = not (self._model.config.model_type == "gpt_oss" and self.experts)
+        return compressed_tensors.describe(
+            self._model, names_of, floats, suits_transformers, suits_vllm
+        )
 
 
 class Saver(HfQuantizer):
