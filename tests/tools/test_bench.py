@@ -180,7 +180,7 @@ def test_how_far_a_result_may_be_from_the_reference(contestant, dtype, allowed, 
     expected = torch.randn(64, 64)
 
     work = workload.Workload([(1, 32, 32)], torch.device("cpu"), Setting())
-    work._reference = lambda mode: expected
+    work._reference = lambda mode, rule: expected
 
     def fault(error):
         return work.fault(contestant, (expected * (1 + error)).to(dtype), len(expected))

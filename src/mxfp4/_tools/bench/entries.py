@@ -1,13 +1,13 @@
 """A contestant, the settings of a run, and what a contestant hands back to be timed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mxfp4._core.format import Activations
+from mxfp4._core.format import Activations, Rule
 from mxfp4._tools.bench import clocks
 from mxfp4._tools.bench.clocks import Product
 
@@ -46,6 +46,7 @@ class Contestant:
     activations: Activations | None  # which product it must give. None if it computes nothing
     meaning: str = ""  # for the legend
     rounds_to_fp8: bool = False  # whether it rounds x first, with scales of its own choosing
+    rule: Rule = "even"  # by which it chooses the scales of MXFP4 activations
     # Compiles for all shapes before any is timed, and returns the errors of those that failed.
     build: Callable[[Any, torch.device], dict[Any, BaseException]] | None = None
 
@@ -58,7 +59,9 @@ class Contestant:
         return self.name.lower().replace(" ", "-")
 
 
-def over_copies(product: Callable[..., object], copies: list[tuple[Tensor, ...]]) -> list[Product]:
+def over_copies(
+    product: Callable[..., object], copies: Sequence[tuple[Tensor, ...]]
+) -> list[Product]:
     """`product(x, *tensors)` for the tensors of each copy of a weight."""
 
     def bound(tensors: tuple[Tensor, ...]) -> Product:

@@ -8,7 +8,7 @@ from torch import Tensor
 import mxfp4
 from mxfp4._backends.trials import random_weight
 from mxfp4._core.accuracy import MOE_TOLERANCES
-from mxfp4._core.format import Activations
+from mxfp4._core.format import Activations, Rule
 from mxfp4._core.layouts import PLAIN
 from mxfp4._tools.bench.entries import Contestant, Setting
 from mxfp4._tools.bench.suites import MOE_LAYERS, MoeShape
@@ -55,16 +55,22 @@ class MoeWorkload(BaseWorkload):
         return super().copies(self.ids.shape[1] * expert_bytes)
 
     def mix(
-        self, experts: mxfp4.PackedExperts, mode: Activations, backend: str | None, x: Tensor
+        self,
+        experts: mxfp4.PackedExperts,
+        mode: Activations,
+        backend: str | None,
+        x: Tensor,
+        rule: Rule = "even",
     ) -> Tensor:
         ids, weights = self.ids[: len(x)], self.weights[: len(x)]
-        return mxfp4.moe(x, experts, ids, weights, activations=mode, backend=backend)
+        return mxfp4.moe(x, experts, ids, weights, activations=mode, rule=rule, backend=backend)
 
-    def _reference(self, mode: Activations) -> Tensor:
-        return self.mix(self.packed[0], mode, "reference", self.x).float()
+    def _reference(self, mode: Activations, rule: Rule) -> Tensor:
+        return self.mix(self.packed[0], mode, "reference", self.x, rule).float()
 
     def _is_right(self, contestant: Contestant, result: Tensor, expected: Tensor) -> bool:
         assert contestant.activations
-        peers = _FP8_PEER_TOLERANCE if contestant.rounds_to_fp8 else _PEER_TOLERANCE
-        most = MOE_TOLERANCES[contestant.activations] if contestant.is_ours else peers
+        most = MOE_TOLERANCES[contestant.activations]
+        if not contestant.is_ours:
+            most = max(most, _FP8_PEER_TOLERANCE if contestant.rounds_to_fp8 else _PEER_TOLERANCE)
         return bool((result - expected).norm() <= most * expected.norm())

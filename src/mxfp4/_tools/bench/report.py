@@ -7,6 +7,7 @@ from rich.table import Table
 from mxfp4._tools.bench.results import Results
 from mxfp4._tools.bench.suites import Case, MoeShape, shape_label
 
+UNWRAPPED_WIDTH = 300
 CLOCK_TITLES = {
     "graph": "Graph clock: calls back to back in a CUDA graph, weights from GPU memory",
     "in-model": "In-model clock: what a call adds to a CUDA graph when it follows an RMS norm",

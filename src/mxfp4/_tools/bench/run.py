@@ -38,7 +38,7 @@ def hardware_name(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads"
 
 
-def _measure(contestant: Contestant, workload: BaseWorkload, m: int) -> dict[str, float]:
+def measure(contestant: Contestant, workload: BaseWorkload, m: int) -> dict[str, float]:
     entry, setting = workload.entry(contestant), workload.setting
     x, eager = workload.x[:m].to(entry.x_dtype), entry.eager or entry.products[0]
     if contestant.activations:
@@ -67,16 +67,24 @@ def _clocks(device: torch.device, setting: Setting) -> tuple[str, ...]:
     return ("wall", "dram") if setting.dram else ("wall",)
 
 
+def grouped_by_weight(shapes: Sequence[Case]) -> list[tuple[Case, ...]]:
+    groups: dict[object, list[Case]] = {}
+    for shape in shapes:
+        groups.setdefault(shape[1:], []).append(shape)
+    return list(map(tuple, groups.values()))
+
+
+def new_workload(group: Sequence[Any], device: torch.device, setting: Setting) -> BaseWorkload:
+    gc.collect()  # a workload's entries refer back to it, and may hold tens of gigabytes
+    kind = MoeWorkload if isinstance(group[0], MoeShape) else Workload
+    return kind(list(group), device, setting)
+
+
 def _workloads(
     shapes: Sequence[Case], device: torch.device, setting: Setting
 ) -> Iterator[tuple[Case, BaseWorkload]]:
-    by_weight: dict[object, list[Any]] = {}
-    for shape in shapes:
-        by_weight.setdefault(shape[1:], []).append(shape)
-    for group in by_weight.values():
-        gc.collect()  # a workload's entries refer back to it, and may hold tens of gigabytes
-        kind = MoeWorkload if isinstance(group[0], MoeShape) else Workload
-        workload = kind(group, device, setting)
+    for group in grouped_by_weight(shapes):
+        workload = new_workload(group, device, setting)
         yield from ((shape, workload) for shape in group)
 
 
@@ -97,6 +105,20 @@ def _backend_and_kernel(
     return first.name, kernel
 
 
+def empty_results(
+    shapes: Sequence[Case], contestants: list[Contestant], device: torch.device, setting: Setting
+) -> Results:
+    return Results(
+        hardware_name(device),
+        *_backend_and_kernel(setting.backend, device, isinstance(shapes[0], MoeShape)),
+        shapes,
+        setting.outliers,
+        subject=next(contestant.name for contestant in contestants if contestant.is_ours),
+        times={clock: {} for clock in _clocks(device, setting)},
+        legend={contestant.name: contestant.meaning for contestant in contestants},
+    )
+
+
 def run(
     shapes: Sequence[Case],
     contestants: list[Contestant],
@@ -109,15 +131,7 @@ def run(
     A peer that fails is left out of that shape. So is a wrong result of ours, which then raises
     WrongResultError at the end.
     """
-    results = Results(
-        hardware_name(device),
-        *_backend_and_kernel(setting.backend, device, isinstance(shapes[0], MoeShape)),
-        shapes,
-        setting.outliers,
-        subject=next(contestant.name for contestant in contestants if contestant.is_ours),
-        times={clock: {} for clock in _clocks(device, setting)},
-        legend={contestant.name: contestant.meaning for contestant in contestants},
-    )
+    results = empty_results(shapes, contestants, device, setting)
     unbuilt, our_wrong_results = {}, []
     done, total = 0, len(shapes) * len(contestants)
     with showing_progress("Timing", log_lines=total) as show:
@@ -133,7 +147,7 @@ def run(
                 try:
                     if shape in unbuilt.get(name, {}):
                         raise unbuilt[name][shape]
-                    times = _measure(contestant, workload, shape[0])
+                    times = measure(contestant, workload, shape[0])
                 except Exception as error:  # a peer can fail in any way
                     if contestant.is_ours:
                         if not isinstance(error, WrongResultError):

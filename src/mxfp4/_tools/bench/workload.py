@@ -7,7 +7,7 @@ from torch import Tensor
 
 import mxfp4
 from mxfp4._core import accuracy
-from mxfp4._core.format import Activations
+from mxfp4._core.format import Activations, Rule
 from mxfp4._tools.bench import clocks
 from mxfp4._tools.bench.entries import Contestant, Entry, Setting
 from mxfp4._tools.bench.suites import Shape
@@ -38,10 +38,10 @@ class BaseWorkload(ABC):
     def __init__(self, x: Tensor, setting: Setting) -> None:
         self.x, self.setting = x, setting
         self._entries: dict[Contestant, Entry] = {}
-        self._expected: dict[Activations, Tensor] = {}
+        self._expected: dict[tuple[Activations, Rule], Tensor] = {}
 
     @abstractmethod
-    def _reference(self, mode: Activations) -> Tensor: ...
+    def _reference(self, mode: Activations, rule: Rule) -> Tensor: ...
 
     @abstractmethod
     def _is_right(self, contestant: Contestant, result: Tensor, expected: Tensor) -> bool: ...
@@ -61,11 +61,11 @@ class BaseWorkload(ABC):
 
     def fault(self, contestant: Contestant, result: Tensor, m: int) -> str | None:
         """What is wrong with a result for the first M rows, if anything is."""
-        mode = contestant.activations
-        assert mode
-        if mode not in self._expected:
-            self._expected[mode] = self._reference(mode)
-        expected = self._expected[mode][:m]
+        assert contestant.activations
+        product = contestant.activations, contestant.rule
+        if product not in self._expected:
+            self._expected[product] = self._reference(*product)
+        expected = self._expected[product][:m]
         if result.shape != expected.shape:
             return f"its result has the shape {tuple(result.shape)}, not {tuple(expected.shape)}"
         if self._is_right(contestant, result, expected):
@@ -85,9 +85,14 @@ class Workload(BaseWorkload):
         w = torch.randn(n, k, generator=generator, device=device)
         self.weight = mxfp4.quantize(w)
 
-    def _reference(self, mode: Activations) -> Tensor:
+    def _reference(self, mode: Activations, rule: Rule) -> Tensor:
         return mxfp4.linear(
-            self.x, self.weight, activations=mode, out_dtype=torch.float32, backend="reference"
+            self.x,
+            self.weight,
+            activations=mode,
+            rule=rule,
+            out_dtype=torch.float32,
+            backend="reference",
         )
 
     def _is_right(self, contestant: Contestant, result: Tensor, expected: Tensor) -> bool:

@@ -12,7 +12,7 @@ from mxfp4._core.errors import BuildError
 from mxfp4._core.extras import MissingExtraError
 from mxfp4._core.text import printable
 from mxfp4._tools.bench.run import WrongResultError
-from mxfp4._tools.cli import bench, compile, convert, eval, export, info, inspect, tune
+from mxfp4._tools.cli import bench, compile, convert, eval, export, info, inspect, report, tune
 from mxfp4._tools.cli.arguments import UsageError
 
 _INTERRUPTED = 130
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="mxfp4", description=mxfp4.__doc__)
     parser.add_argument("--version", action="version", version=f"mxfp4 {mxfp4.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (bench, info, tune, compile, export, convert, eval, inspect):
+    for module in (bench, info, report, tune, compile, export, convert, eval, inspect):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -24,7 +24,6 @@ from mxfp4._tools.cli.calls import default_device
 
 _STANDARD_OUTPUT = Path("-")
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
-_UNWRAPPED_WIDTH = 300
 _MODES = {mode: (mode,) for mode in ACTIVATIONS} | {
     "both": ("mxfp4", "unquantized"),
     "all": ACTIVATIONS,
@@ -123,7 +122,7 @@ def _check_plot(path: Path, entrants: list[Contestant], setting: Setting) -> Non
         raise UsageError("--plot needs the `plot` extra; run `pip install matplotlib`")
 
 
-def _device_for(backend: str | None) -> torch.device:
+def device_for(backend: str | None) -> torch.device:
     default = default_device()
     if backend is None or not (refusal := BACKENDS[backend].refusal(default)):
         return default
@@ -202,7 +201,7 @@ def _partial_file(path: Path) -> Path | None:
 
 
 def run(options: argparse.Namespace) -> None:
-    device = _device_for(options.backend)
+    device = device_for(options.backend)
     shapes = _shapes(options, device)
     json_to_stdout = options.json == _STANDARD_OUTPUT
     if options.json and not json_to_stdout:
@@ -224,7 +223,7 @@ def run(options: argparse.Namespace) -> None:
         results = benchmark.run(shapes, entrants, device, setting, keep)
     console = Console(stderr=json_to_stdout, highlight=False)
     if not console.is_terminal:
-        console.width = _UNWRAPPED_WIDTH
+        console.width = report.UNWRAPPED_WIDTH
     report.print_tables(results, console)
     document = json.dumps(results.to_json(), indent=1) + "\n"
     if json_to_stdout:
