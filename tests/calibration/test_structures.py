@@ -1,6 +1,7 @@
 """Models whose path differs from batch to batch, or whose blocks share more than a hidden state."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -106,6 +107,25 @@ def test_every_layer_gains_though_the_first_batch_is_short(name, device):
 def test_a_compiled_model_gains():
     plain, calibrated, _ = errors(torch.compile(Net(), backend="eager"), batches())
     assert calibrated < 0.6 * plain
+
+
+@pytest.mark.parametrize("has_spare", [False, True])
+def test_the_outputs_of_many_batches_are_never_held_at_once(has_spare):
+    """A language model's logits are far larger than its hidden states."""
+    outputs, counts = [], []
+
+    class Counted(Net):
+        def forward(self, x):
+            counts.append(sum(each() is not None for each in outputs))
+            outputs.append(weakref.ref(y := super().forward(x)))
+            counts.append(sum(each() is not None for each in outputs))
+            return y
+
+    model = Counted()
+    if has_spare:  # which keeps every pass going to its end
+        model.spare = nn.Linear(32, 8)
+    quantize_model(model, calibration=[correlated(1024, 32) for _ in range(8)], skip="last")
+    assert max(counts) <= 3
 
 
 def exact_net(rotation=None):

@@ -98,8 +98,10 @@ class BlockCalibration:
                 self._settle(name)
 
     def result(self, example: Example) -> Any:
-        """The quantised block's. This and `float_result` use the example up."""
-        return self.ours.run(example.call, cache=self._caches.pop(example, None)).result
+        """The quantised block's. It uses the example up, so take any `float_result` first."""
+        result = self.ours.run(example.call, cache=self._caches.pop(example, None)).result
+        example.call = example.float_call = Call((), {})  # which frees the block's inputs
+        return result
 
     def float_result(self, example: Example) -> Any:
         return (self._float_runs.pop(example, None) or self.floats.run(example.float_call)).result

@@ -150,9 +150,10 @@ def survey_blocks(
                 if (block, each.batch) in visited:
                     surveys[block].repeats.append((each.batch, checkpoint.call))
                 visited.add((block, each.batch))
-                each.resume(checkpoint.tracked(each.result_of(module)))
+                output = each.resume(checkpoint.tracked(each.result_of(module)))
                 if each.block is None:  # one batch's logits are held at a time
-                    loss.backward(each.batch, vars(each).pop("output"), generator)
+                    loss.backward(each.batch, output, generator)
+                del output
             steps.append((block, checkpoints))
             advance(block)
     # On a GPU, the fused attention kernels sum their gradients in no fixed order.

@@ -70,8 +70,11 @@ class _Calibration:
             reason = str(error.__cause__ or error).partition("\n")[0]
             self.outcome.note(f"{NO_GRADIENTS} ({reason})", type(self.model).__name__)
 
+    def _is_complete(self) -> bool:
+        return len(self.outcome.weights) == len(self.layers)
+
     def _fit_block(self, block: Block, ours: list[ForwardPass], floats: list[ForwardPass]) -> None:
-        """Resumes the passes of both streams."""
+        """Resumes the passes of both streams, unless no layer is left to fit."""
         survey, partners = self.surveys.pop(block, Survey()), {each.batch: each for each in floats}
         examples, pairs = [], []
         for each in ours:
@@ -86,8 +89,9 @@ class _Calibration:
             examples.append(Example(batch, *calls))
         work = BlockCalibration(block, examples, survey, self.outcome, self.device)
         work.run()
-        for each, partner in pairs:
-            example = examples.pop(0)  # which frees the block's input
+        if self._is_complete():
+            return
+        for (each, partner), example in zip(pairs, examples, strict=False):
             if partner:
                 partner.resume(work.float_result(example))
             each.resume(work.result(example))
@@ -106,10 +110,8 @@ class _Calibration:
                     outcome.send_home(self.model, name)
                 worst = max((outcome.errors.get(name, 0) for name in names), default=0)
                 self._advance(_FITTING_WORK, block, f"{block.name}: error up to {worst:.1%}")
-                if len(outcome.weights) == len(self.layers):
+                if self._is_complete():
                     break
-                for each in waiting:
-                    each.output = None  # logits are large
         for name in self.layers:
             if name not in outcome.weights:
                 outcome.note(UNREACHED, name)

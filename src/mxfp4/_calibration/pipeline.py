@@ -84,7 +84,6 @@ class ForwardPass:
 
     block: Block | None  # where it is paused, or None once it has ended
     call: Call  # of that block
-    output: Any  # the model's, once it has ended
 
     def __init__(self, model: Module, batch: Batch, device: torch.device, has_grad: bool) -> None:
         self.batch, self._device, self._has_grad = batch, device, has_grad
@@ -97,14 +96,15 @@ class ForwardPass:
         with torch.inference_mode(False), torch.set_grad_enabled(self._has_grad), autocast:
             yield
 
-    def resume(self, result: Any) -> None:
-        """Goes on to the next block, given what the present one returns."""
+    def resume(self, result: Any) -> Any:
+        """Goes on, given what the present block returns. At the end, returns the model's output."""
         with self._own_modes(), self.batch.named_in_errors():
             state = self._coroutine.switch(result)
         if self._coroutine.dead:
-            self.block, self.call, self.output = None, Call((), {}), state
-        else:
-            self.block, self.call = state
+            self.block, self.call = None, Call((), {})
+            return state
+        self.block, self.call = state
+        return None
 
     def result_of(self, module: Module) -> Any:
         """Runs a copy of the block on the pass's own arguments, in which it may leave things."""
@@ -182,9 +182,10 @@ class Pipeline:
 
     def outputs(self, batches: list[Batch], copy_block: Callable[[Block], Module]) -> list[Any]:
         """The model's, with these versions of its blocks."""
+        outputs: dict[Batch, Any] = dict.fromkeys(batches)
         with self.passes(batches) as passes:
             for block, waiting in self.steps(passes):
                 module = copy_block(block)
                 for each in waiting:
-                    each.resume(each.result_of(module))
-            return [each.output for each in passes]
+                    outputs[each.batch] = each.resume(each.result_of(module))
+        return list(outputs.values())
