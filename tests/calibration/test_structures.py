@@ -47,6 +47,14 @@ class Sorting(Block):
         return x + self.down(self.up(self.norm(x)[order]).tanh())[order.argsort()]
 
 
+class Routed(Block):
+    """A short batch gives its layers no rows at all."""
+
+    def forward(self, x):
+        picked = torch.arange(len(x), device=x.device)[8:]
+        return x.index_add(0, picked, self.down(self.up(self.norm(x)[picked]).tanh()))
+
+
 class Looped(Net):
     def forward(self, x):
         x = self.first(x)
@@ -87,7 +95,7 @@ class Infers(Net):
 
 
 MODELS = {
-    **{kind.__name__: (Net, kind) for kind in (LongOnly, SharedWhenShort, Twice, Sorting)},
+    **{kind.__name__: (Net, kind) for kind in (LongOnly, SharedWhenShort, Twice, Sorting, Routed)},
     **{kind.__name__: (kind, Block) for kind in (Looped, Skips, CallsParts, Backwards, Infers)},
 }
 

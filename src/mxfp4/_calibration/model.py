@@ -1,9 +1,9 @@
 """Calibrates a model, a block at a time, without changing it."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -117,29 +117,37 @@ class _Calibration:
                 outcome.note(UNREACHED, name)
                 outcome.round_to_nearest(self.model, name)
 
-    def _quantized(self, outcome: Outcome, block: Block) -> Module:
+    def _calibrated_copy(self, block: Block) -> Module:
         module = block.copy(self.device)
         for name in block.layers:
             layer = module.get_submodule(name)
-            layer.forward = outcome.product(dotted(block.name, name), layer)
+            layer.forward = self.outcome.product(dotted(block.name, name), layer)
+        return module
+
+    def _nearest_copy(self, block: Block) -> Module:
+        module, nearest = block.copy(self.device), Outcome(self.outcome.mode)
+        for name in block.layers:
+            nearest.round_to_nearest(module, name)
+            layer = module.get_submodule(name)
+            layer.forward = nearest.product(name, layer)
         return module
 
     def best(self) -> Outcome:
         """Layers are fitted one by one, so this checks the whole against rounding to nearest."""
-        nearest = Outcome(self.outcome.mode, tokens=self.outcome.tokens)
-        nearest.note(NO_GAIN, type(self.model).__name__)
-        for name in self.layers:
-            nearest.round_to_nearest(self.model, name)
-        sample = self.batches[:: max(1, self.outcome.tokens // _CHECKED_TOKENS)]
+        outcome = self.outcome
+        sample = self.batches[:: max(1, outcome.tokens // _CHECKED_TOKENS)]
         expected = self.pipeline.outputs(sample, lambda block: block.copy(self.device))
-
-        def total_loss(outcome: Outcome) -> float:
-            outputs = self.pipeline.outputs(sample, partial(self._quantized, outcome))
-            return sum(map(loss, sample, outputs, expected))
-
-        best = min(self.outcome, nearest, key=total_loss)
+        calibrated, nearest = (
+            sum(map(loss, sample, self.pipeline.outputs(sample, copy_block), expected))
+            for copy_block in (self._calibrated_copy, self._nearest_copy)
+        )
+        if nearest < calibrated or (math.isnan(calibrated) and not math.isnan(nearest)):
+            outcome = Outcome(outcome.mode, tokens=outcome.tokens)
+            outcome.note(NO_GAIN, type(self.model).__name__)
+            for name in self.layers:
+                outcome.round_to_nearest(self.model, name)
         self.show(1, "compared with rounding to nearest")
-        return best
+        return outcome
 
 
 def calibrate(
