@@ -109,6 +109,7 @@ class Rewriter:
             replace_layer(result, layer, weights, mode.activations, mode.rule)
             if not is_experts(module):
                 scale = outcome.pre_quant_scales.get(layer)
+                result.get_submodule(layer).pre_quant_scale = scale  # the config records it
                 for entry in source.parameters[f"{layer}.weight"].entries:
                     self._scales[entry.name].append(scale)
         self._form = StoredForm(result, internals.used(source.steps))
