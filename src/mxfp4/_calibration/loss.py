@@ -25,7 +25,8 @@ def loss(batch: Batch, output: Any, float_output: Any) -> float:
     if ours.shape != theirs.shape:  # as when a model chooses the length of its output
         return 0
     total = 0.0
-    for y, wanted in zip(*(batch.rows(t).split(_SLAB_TOKENS) for t in (ours, theirs)), strict=True):
+    slabs = (torch.split(batch.rows(each), _SLAB_TOKENS) for each in (ours, theirs))
+    for y, wanted in zip(*slabs, strict=True):
         if is_logits:
             terms = wanted.softmax(-1) * (wanted.log_softmax(-1) - y.log_softmax(-1))
         else:
