@@ -7,7 +7,8 @@ import itertools
 import pytest
 
 from mxfp4._backends import triton
-from mxfp4._backends.triton.chips import TYPICAL
+from mxfp4._backends.triton import planner
+from mxfp4._backends.triton.chips import TYPICAL, Chip
 from tests.backends.installing import installed
 from tests.support import Target
 
@@ -84,3 +85,12 @@ def install(monkeypatch):
     with contextlib.ExitStack() as stack, tensors.addressed_tensors() as new_memory:
         stack.enter_context(tensors.poisoned_allocations())
         yield install
+
+
+@pytest.fixture(params=["convert", "tables"])
+def decoding(request, install, monkeypatch):
+    """gfx950 also stands in for the MI300, which has no instruction that converts FP4."""
+    monkeypatch.setattr(Chip, "has_fp4_units", request.param == "convert")
+    planner._ranked.cache_clear()
+    yield install()
+    planner._ranked.cache_clear()

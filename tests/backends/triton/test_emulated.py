@@ -17,7 +17,7 @@ from tests.backends.triton import emulated
 from tests.backends.triton.emulated import TARGET
 from tests.support import CONTRACT, FLOATS, answer, relative_error, thorough, values_of
 
-install = emulated.install
+install, decoding = emulated.install, emulated.decoding
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
@@ -49,15 +49,6 @@ def test_unquantized_activations_are_not_rounded(install, dtype):
     launched = install()
     accuracy.test_unquantized_activations_are_not_rounded(TARGET, dtype)
     assert "gemm" in launched
-
-
-@pytest.fixture(params=["convert", "tables"])
-def decoding(request, install, monkeypatch):
-    """gfx950 also stands in for the MI300, which has no instruction that converts FP4."""
-    monkeypatch.setattr(Chip, "has_fp4_units", request.param == "convert")
-    planner._ranked.cache_clear()
-    yield install()
-    planner._ranked.cache_clear()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.backends.triton.emulated import TARGET
 from tests.experts import GPT_OSS, Mixture
 from tests.support import ALL_MODES
 
-install = emulated.install
+install, decoding = emulated.install, emulated.decoding
 
 
 @pytest.fixture
@@ -37,6 +37,16 @@ def test_sorted_rotated_and_quantised(launched):
     ids[:, 0], ids[:8, 1], ids[8, 1] = 2, 2, -1  # two tiles for the last expert, and none for some
     moe.check(TARGET, layer, x, ids.int(), weights, "mxfp4")
     assert launched == {"sort_picks", "rotate", "quantize", "grouped_gemm", "sum_picks"}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("hidden", "intermediate", "tokens"), [(96, 32, 10), (256, 128, 1)], ids=["ragged", "whole"]
+)
+def test_w4a16_by_either_decoding(decoding, hidden, intermediate, tokens):
+    layer = Mixture(3, hidden, intermediate, bias=torch.bfloat16, glu=GPT_OSS)
+    moe.check(TARGET, layer, *layer.inputs(tokens), "unquantized")
+    assert "grouped_gemm" in decoding
 
 
 def _conformance_cases():

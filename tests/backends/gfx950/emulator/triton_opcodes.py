@@ -4,7 +4,7 @@ import numpy as np
 
 from . import lanewise
 from .opcodes import opcode
-from .vector import _F32, _HALF, _fma, _sources
+from .vector import _F32, _HALF, _PACKED, _fma, _packed, _sources
 from .wave import WORD
 
 
@@ -22,3 +22,7 @@ def _largest_of_three(wave, instruction):
     destination, *operands = instruction.operands
     largest = np.maximum.reduce([wave.vector(operand, 2) & _HALF for operand in operands])
     wave.set_vector(destination, largest | wave.vector(destination) & (WORD ^ _HALF))
+
+
+_PACKED["v_pk_lshlrev_b16"] = lambda count, a: a << (count & 15)
+opcode("v_pk_lshlrev_b16", modifiers=("op_sel", "op_sel_hi"))(_packed)
