@@ -61,6 +61,6 @@ def test_calibration_is_timed_only_if_it_gains(monkeypatch, capsys):
     main, arguments = script("calibration")["main"], ["--shape", "tiny", "--windows", "2"]
     main(arguments)
     assert "1,024 tokens: " in capsys.readouterr().out
-    monkeypatch.setattr("mxfp4._calibration.fitting.round_weights", lambda w, *_: [-t for t in w])
+    monkeypatch.setattr("mxfp4._calibration.fitting.correction", lambda *_: 0.1)
     with pytest.raises(SystemExit, match="did not beat"):
         main(arguments)
