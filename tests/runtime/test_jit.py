@@ -148,7 +148,7 @@ def test_a_compile_error_carries_the_log():
     ids=["no bindings", "no library", "too old"],
 )
 def test_missing_nvrtc_says_what_to_install(monkeypatch, bindings):
-    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", bindings)
+    monkeypatch.setitem(sys.modules, "cuda.bindings", bindings and Mock(nvrtc=bindings))
     with pytest.raises(BuildError, match="pip install cuda-bindings nvidia-cuda-nvrtc"):
         nvrtc._library.__wrapped__()
 
