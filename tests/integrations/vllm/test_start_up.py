@@ -85,6 +85,18 @@ def test_the_line_names_the_back_end_of_each_mode(checkpoint, log, monkeypatch, 
     assert found == [("dense", dense), ("expert", "triton")]
 
 
+@pytest.mark.parametrize("has_native", [False, True])
+def test_the_line_says_where_stock_vllm_is_probably_faster(
+    checkpoint, log, monkeypatch, has_native
+):
+    monkeypatch.setattr(engine, "warm_up", mock.Mock())
+    backends = [*[Gfx950("gfx950")] * has_native, Triton("gfx950")]
+    for module in planning, engine:
+        monkeypatch.setattr(module, "candidates", lambda name, device: list(backends))
+    load(checkpoint("qwen"))
+    assert ("stock vLLM is probably faster" in log[0].getMessage()) != has_native
+
+
 @pytest.fixture
 def warm_up(monkeypatch):
     monkeypatch.setattr(engine, "warm_up", spy := mock.Mock(wraps=mxfp4.warm_up))

@@ -9,6 +9,7 @@ import vllm
 from vllm import envs
 from vllm.logger import init_logger
 
+from mxfp4._backends import candidates
 from mxfp4._checkpoints.recipes import Reader, Recipe
 from mxfp4._core.experts import PackedExperts
 from mxfp4._core.format import Activations, Rule
@@ -95,7 +96,10 @@ class Engine:
             notes.append("with other FP8 activation scales than the checkpoint's")
         backend = _backend(weights, dtype, activations, scheme.rule)
         kind = "expert" if isinstance(weights, PackedExperts) else "dense"
-        return f"{kind} layers ({', '.join(notes)}) on the {backend} back end"
+        where = f"on the {backend} back end"
+        if backend == "triton" and candidates(None, weights.device)[0].name == backend:
+            where += " (this GPU has no native one, so stock vLLM is probably faster)"
+        return f"{kind} layers ({', '.join(notes)}) {where}"
 
     def add_layer(
         self,
