@@ -13,6 +13,9 @@ from mxfp4._core.errors import BuildError
 from mxfp4._runtime.program import Launch
 
 # From cuda.h.
+_DEVICE_ATTRIBUTE_CLOCK_RATE = 13
+_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE = 36
+_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH = 37
 _FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9
 _LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
@@ -44,6 +47,20 @@ def _primary_context(device_index: int) -> int | None:
     _check(_driver().cuDeviceGet(byref(device), device_index), "find the device", BuildError)
     _check(_driver().cuDevicePrimaryCtxRetain(byref(context), device), "open it", BuildError)
     return context.value
+
+
+def memory_bytes_per_cycle(device_index: int) -> float:
+    """The peak bandwidth over the SMs' clock, or 0 where the driver does not know it."""
+
+    def attribute(name: int) -> int:
+        value = c_int()
+        _driver().cuDeviceGetAttribute(byref(value), name, device_index)
+        return value.value
+
+    transfers = 2 * attribute(_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)
+    bus_bytes = attribute(_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH) // 8
+    cycles = attribute(_DEVICE_ATTRIBUTE_CLOCK_RATE)
+    return cycles and transfers * bus_bytes / cycles
 
 
 @contextlib.contextmanager
@@ -78,15 +95,19 @@ class Function:
 
 
 @functools.cache
-def _attributes(cluster_blocks: int) -> ctypes.Array[ctypes.c_char]:
-    packed = _LAUNCH_ATTRIBUTE.pack(_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
+def _attributes(cluster_blocks: int, is_dependent: bool) -> ctypes.Array[ctypes.c_char]:
+    packed = b""
+    if is_dependent:
+        packed += _LAUNCH_ATTRIBUTE.pack(
+            _LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0
+        )
     if cluster_blocks > 1:
         packed += _LAUNCH_ATTRIBUTE.pack(_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, cluster_blocks, 1, 1)
     return ctypes.create_string_buffer(packed, len(packed))
 
 
-def _config(launch: Launch, stream: int) -> bytes:
-    attributes = _attributes(launch.cluster_blocks)
+def _config(launch: Launch, stream: int, is_dependent: bool) -> bytes:
+    attributes = _attributes(launch.cluster_blocks, is_dependent)
     count = len(attributes) // _LAUNCH_ATTRIBUTE.size
     shape = *launch.grid, launch.threads, 1, 1, launch.shared_bytes
     return _LAUNCH_CONFIG.pack(*shape, stream, ctypes.addressof(attributes), count)
@@ -103,11 +124,13 @@ class _Parameters(threading.local):
 _parameters = _Parameters()
 
 
-def launcher(launches: Iterable[tuple[Function, Launch]]) -> Callable[[bytes, int], None]:
+def launcher(
+    launches: Iterable[tuple[Function, Launch]], is_dependent: bool = True
+) -> Callable[[bytes, int], None]:
     """A function of (argument, stream) that makes the launches in turn. Any thread may call it.
 
-    Each kernel takes one struct. It may start before its predecessor in the stream has finished,
-    and must wait for it with `griddepcontrol.wait`.
+    Each kernel takes one struct. If the launch `is_dependent`, it may start before its predecessor
+    in the stream has finished, and must wait for it with `griddepcontrol.wait`.
     """
     loaded = list(launches)
     launch_kernel = _driver().cuLaunchKernelEx
@@ -117,7 +140,8 @@ def launcher(launches: Iterable[tuple[Function, Launch]]) -> Callable[[bytes, in
         configured = by_stream.get(stream)
         if configured is None:
             configured = by_stream[stream] = [
-                (_config(launch, stream), function.pointer, function) for function, launch in loaded
+                (_config(launch, stream, is_dependent), function.pointer, function)
+                for function, launch in loaded
             ]
         parameter, arguments = _parameters.of_thread
         parameter.value = argument

@@ -5,8 +5,9 @@ import functools
 
 import pytest
 
-from mxfp4._backends.hopper import Hopper, build
+from mxfp4._backends.hopper import Hopper
 from mxfp4._backends.hopper.costs import H100_SMS
+from mxfp4._backends.nvidia import build
 from mxfp4._runtime import cuda_driver
 from tests.backends.installing import installed
 
@@ -32,7 +33,7 @@ def stand_in_gpu():
         kernel.build()
         loaded.append(kernel)
 
-    def launcher(launches):
+    def launcher(launches, is_dependent):
         list(launches)
         return lambda argument, stream: None
 

@@ -9,9 +9,10 @@ import torch
 from mxfp4._backends import for_target
 from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import FP4, Gemm
-from mxfp4._backends.hopper import Hopper, build, conversions, planner
+from mxfp4._backends.hopper import Hopper, build, planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan
+from mxfp4._backends.nvidia import conversions
 from mxfp4._core.layouts import PLAIN, SHUFFLED
 from mxfp4._ops import planning
 from mxfp4._runtime import nvrtc, structs
@@ -92,7 +93,9 @@ def test_the_rotation_compiles(name, dtype):
 
 
 def test_the_small_kernels_compile():
-    shuffle = conversions.shuffle_program(Gemm.dense(1, 16, 32, CUDA, PLAIN)).kernels
+    shuffle = conversions.shuffle_program(
+        build.CudaKernel, Gemm.dense(1, 16, 32, CUDA, PLAIN)
+    ).kernels
     kernels = *shuffle, *for_target("sm_90").quantize_kernels(CUDA)
     assert list(map(spilled_bytes, kernels)) == [0] * 4
 

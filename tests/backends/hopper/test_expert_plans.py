@@ -9,8 +9,9 @@ from mxfp4._backends.base import first_accepted
 from mxfp4._backends.call import Call
 from mxfp4._backends.hopper import expert_planner
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.expert_plans import COLUMNS_BYTES, UnsortedPlan
-from mxfp4._backends.hopper.launches import is_launchable
+from mxfp4._backends.hopper.expert_plans import UnsortedPlan
+from mxfp4._backends.nvidia.launches import is_launchable
+from mxfp4._backends.nvidia.sorted_experts import COLUMNS_BYTES
 from mxfp4._core.errors import RejectedBuildError
 from mxfp4._ops import planning
 from mxfp4._tools.bench.suites import MOE_LAYERS

@@ -10,6 +10,8 @@ from mxfp4._backends import BACKENDS
 from mxfp4._backends.base import first_accepted
 from mxfp4._backends.hopper import expert_planner, expert_plans
 from mxfp4._backends.hopper.expert_plans import SortedPlan, UnsortedPlan
+from mxfp4._backends.nvidia import sorted_experts
+from mxfp4._backends.nvidia.expert_operands import pick_slots
 from mxfp4._core.errors import RejectedBuildError
 from tests.backends.hopper.sample_plans import EXPERT_TILINGS
 from tests.experts import GPT_OSS, Mixture, assert_close
@@ -85,7 +87,7 @@ def test_unsorted_experts_on_ragged_splits(tokens, top_k, activations):
     ids[-1, 1::4] = -1
 
     def with_the_most_splits(call):
-        slots = expert_plans.pick_slots(call)
+        slots = pick_slots(call)
         return UnsortedPlan(
             132,
             *(
@@ -107,7 +109,7 @@ def test_experts_sum_a_few_ragged_columns_at_a_time(monkeypatch, tiling):
     layer = Mixture(5, 608, 64, bias=torch.bfloat16, device=CUDA)
     inputs, plan = layer.inputs(50), sorted_plan(2, tiling)
     whole = run(plan, layer, *inputs)
-    monkeypatch.setattr(expert_plans, "COLUMNS_BYTES", 2 * 100 * 128 * 4)
+    monkeypatch.setattr(sorted_experts, "COLUMNS_BYTES", 2 * 100 * 128 * 4)
     assert torch.equal(run(plan, layer, *inputs), whole)
     assert_close(whole, layer.answer(*inputs))
 

@@ -1,22 +1,20 @@
 """The back end for NVIDIA's H100 and H200."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import torch
 
 from mxfp4._backends.call import Call
-from mxfp4._backends.fields import DENSE, EXPERTS, ROTATION, Fields
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.gpu import GpuBackend
-from mxfp4._backends.hopper import build, conversions, expert_planner, planner
+from mxfp4._backends.hopper import build, expert_planner, planner
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, Plan, SplitKPlan
-from mxfp4._core.format import Activations, Rule
-from mxfp4._core.layouts import SHUFFLED
-from mxfp4._runtime import cuda_driver, nvrtc
-from mxfp4._runtime.launcher import Start
-from mxfp4._runtime.program import Launch, Program
+from mxfp4._backends.nvidia import buckets
+from mxfp4._backends.nvidia.backend import NvidiaBackend
+from mxfp4._core.format import Activations
+from mxfp4._runtime import nvrtc
+from mxfp4._runtime.program import Program
 from mxfp4._runtime.sources import digest
 
 _CAPABILITY = (9, 0)
@@ -36,14 +34,13 @@ _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
 }
 
 
-class Hopper(GpuBackend[int]):
+class Hopper(NvidiaBackend[int]):
     """Its chip is a number of SMs."""
 
     name = "hopper"
-    layout = SHUFFLED
     status = "run and timed on an H100"
     targets: ClassVar = {"sm_90": H100_SMS, "sm_90a": H100_SMS}
-    implements: Mapping[str, Fields] = {"dense": {**DENSE, **ROTATION}, **EXPERTS}
+    has_dependent_launch = True
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda" or torch.version.hip:
@@ -68,29 +65,18 @@ class Hopper(GpuBackend[int]):
             expert_planner.ranked(call, sms) if call.has_picks else planner.ranked(call.first, sms)
         )
 
-    def program(self, call: Call, plan: Any) -> Program:
+    def kernel_type(self, chip: int) -> type[build.CudaKernel]:
+        return build.CudaKernel
+
+    def shuffled_program(self, call: Call, plan: Any) -> Program:
         program: Program = plan.program(call if call.has_picks else call.first)
-        return conversions.shuffle_program(call.first).then(program)
-
-    def pick_scratch_bytes(self, call: Call) -> int:
-        return expert_planner.pick_scratch_bytes(call)
-
-    def quantize_program(
-        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: int
-    ) -> Program:
-        return conversions.quantize_program(dtype, rows, k, rule)
-
-    def load(self, launches: Iterable[Launch], gpu: int) -> Start:
-        return cuda_driver.launcher(
-            (build.function(launch.kernel, gpu, launch.shared_bytes > 0), launch)
-            for launch in launches
-        )
+        return program
 
     def planning_bucket(self, m: int) -> int:
-        return planner.planning_bucket(m)
+        return buckets.planning_bucket(m)
 
     def tuning_bucket(self, m: int) -> int:
-        return planner.tuning_bucket(m)
+        return buckets.tuning_bucket(m)
 
     def trials(self, device: torch.device, mode: Activations) -> Iterator[tuple[str, Gemm, Any]]:
         for name, (plan, shape) in _TRIALS.items():
@@ -102,6 +88,3 @@ class Hopper(GpuBackend[int]):
                 ):
                     yield name, gemm, plan
                     break
-
-    def environment(self, device: torch.device) -> str:
-        return f"{torch.cuda.get_device_name(device)}; NVRTC {nvrtc.version()}"

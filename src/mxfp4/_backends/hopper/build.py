@@ -1,7 +1,6 @@
 """Builds the shared NVIDIA kernels and Hopper's own for sm_90a."""
 
 from mxfp4._backends.nvidia.build import NvidiaKernel
-from mxfp4._backends.nvidia.build import function as function
 
 CTA_SHARED_BYTES = 227 * 1024
 

@@ -5,7 +5,6 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from mxfp4._backends.hopper.launches import WARP
 from mxfp4._backends.hopper.plans import (
     FINE_GRAIN,
     MOST_WARPGROUPS,
@@ -15,7 +14,8 @@ from mxfp4._backends.hopper.plans import (
     SplitKPlan,
     TiledPlan,
 )
-from mxfp4._backends.hopper.staging import K_BLOCK
+from mxfp4._backends.nvidia.launches import WARP
+from mxfp4._backends.nvidia.staging import K_BLOCK
 from mxfp4._core.integers import ceil_div
 
 H100_SMS = 132

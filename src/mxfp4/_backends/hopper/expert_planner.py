@@ -6,23 +6,19 @@ from collections.abc import Iterator
 from math import inf
 from typing import NamedTuple
 
-import torch
-
 from mxfp4._backends.base import FEW_PICKS
 from mxfp4._backends.call import Call
-from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.costs import COSTS, estimate
 from mxfp4._backends.hopper.expert_plans import (
-    LONGEST_K,
-    MOST_EXPERTS,
     ExpertPlan,
     SortedPlan,
     UnsortedPlan,
-    pick_slots,
 )
 from mxfp4._backends.hopper.plans import SplitKPlan
-from mxfp4._backends.hopper.staging import K_BLOCK
+from mxfp4._backends.nvidia.expert_operands import pick_slots
+from mxfp4._backends.nvidia.sorted_experts import suits_sorting
+from mxfp4._backends.nvidia.staging import K_BLOCK
 from mxfp4._core.integers import ceil_div, next_power_of_two, round_up
 
 # So few picks seldom share an expert, so sorting them would save little.
@@ -57,16 +53,6 @@ _16_BIT_TILINGS = {
 }
 # For when ptxas finds too few registers for the others.
 _SPARE_TILING = _Tiling(value_bytes=2, tokens=64, width_step=64, ctas_per_sm=1)
-# Every CTA of the sort reads all the ids. Counting this much for each keeps their number down.
-_LEAST_PICK_BYTES = 4096
-
-
-def _is_ours(call: Call) -> bool:
-    def suits(gemm: Gemm) -> bool:
-        is_16_bit = gemm.x.dtype != torch.float32 and planner.can_rotate(gemm)
-        return is_16_bit and gemm.weight.is_shuffled and gemm.k <= LONGEST_K
-
-    return call.first.groups <= MOST_EXPERTS and all(map(suits, call.products))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -98,7 +84,7 @@ def _unsorted(call: Call, sms: int) -> Iterator[UnsortedPlan]:
 
 def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
     """The default first. There are none if these kernels cannot run the call."""
-    if not _is_ours(call):
+    if not suits_sorting(call):
         return
     picks, experts, unsorted = (
         next_power_of_two(call.first.m),
@@ -112,10 +98,3 @@ def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
     for tiling in dict.fromkeys((usual, _SPARE_TILING, *tilings.values())):
         yield SortedPlan(*tiling, sms)
     yield from unsorted
-
-
-def pick_scratch_bytes(call: Call) -> int:
-    """For a whole layer, beside its columns."""
-    x_row, gated_row = (round_up(gemm.k, K_BLOCK) * gemm.x.dtype.itemsize for gemm in call.products)
-    rows = gated_row + max(gated_row, ceil_div(x_row, call.top_k))
-    return max(_LEAST_PICK_BYTES, rows + rows // 16)  # the extra covers indices and parked sums

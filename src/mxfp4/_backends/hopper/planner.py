@@ -6,16 +6,12 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 
-import torch
-
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.budget import within_budget
 from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once, estimate
-from mxfp4._backends.hopper.launches import WARP, is_launchable
 from mxfp4._backends.hopper.plans import (
     MOST_WARPGROUPS,
     PERSISTENT_FEATURES,
-    SM_REGISTERS,
     WARPGROUP_FEATURES,
     WARPGROUP_THREADS,
     ExactPlan,
@@ -24,13 +20,16 @@ from mxfp4._backends.hopper.plans import (
     SplitKPlan,
     TiledPlan,
 )
-from mxfp4._backends.hopper.staging import (
+from mxfp4._backends.nvidia.buckets import TOKEN_STEP, planning_bucket, tuning_bucket
+from mxfp4._backends.nvidia.exact import has_exact_output, suits_16_bit_tiles
+from mxfp4._backends.nvidia.launches import SM_REGISTERS, WARP, is_launchable
+from mxfp4._backends.nvidia.staging import (
     FRAGMENT_TOKENS,
     K_BLOCK,
     LONGEST_PER_TOKEN_SCALES_K,
-    WARP_TILE,
+    can_rotate,
 )
-from mxfp4._core.integers import ceil_div, round_up
+from mxfp4._core.integers import ceil_div
 
 # The most kernels that a weight needs over all batch sizes, for one mode and set of types.
 KERNEL_BUDGET = 24
@@ -42,7 +41,6 @@ _MOST_RESIDENT_K_BLOCKS = 8
 _RING_STAGES = (8, 4)
 _FUSED_ROUND = 4  # k-blocks that the loop over a longer split is unrolled by
 _WEIGHT_DEPTHS = (2, 4)
-_TOKEN_STEP = 16
 _STAGE_REGISTERS = 8192  # left free, so that the GEMM can start beside a CTA of stage_tiles
 _MOST_REGISTERS = 224
 _LOOP_REGISTERS, _USUAL_REGISTERS = 72, 80  # beside those for sums: needed, and taken if free
@@ -58,22 +56,12 @@ _LEAST_PER_TOKEN_SCALES_TOKENS = 64
 _LEAST_SCALE_LOADS = 1024
 _SPARE_SCRATCH_BYTES = 128 << 20  # beyond a 16-bit copy of the activations
 # The 16-bit tensor cores truncate their float32 sums, which would show over a longer K.
-_LONGEST_16_BIT_K, _LONGEST_FLOAT32_OUTPUT_K = 1 << 16, 1 << 15
-
-
-def planning_bucket(m: int) -> int:
-    """Batches that round up to the same size share a plan, and so a kernel."""
-    return 1 << (m - 1).bit_length() if m <= _TOKEN_STEP else round_up(m, _TOKEN_STEP)
-
-
-def tuning_bucket(m: int) -> int:
-    """Eight to an octave from 128 up. Batches in a bucket are offered the same plans."""
-    return round_up(planning_bucket(m), max(1, 1 << (m - 1).bit_length() >> 4))
+_LONGEST_FLOAT32_OUTPUT_K = 1 << 15
 
 
 # Each small bucket has a kernel of its own, so that planning it need not look at the others.
 _SMALL_BUCKETS = (1, 2, 4, 8, 16, 32, 48, 64)
-_LARGE_BUCKETS = sorted({tuning_bucket(m) for m in range(80, 8192 + 1, _TOKEN_STEP)})
+_LARGE_BUCKETS = sorted({tuning_bucket(m) for m in range(80, 8192 + 1, TOKEN_STEP)})
 # gemm_split_k has hundreds of plans. To save time, only those that win here serve a large bucket.
 _NOMINATING_BUCKETS = (80, 96, 128, 160, 256, 384, 512, 1024, 2048, 8192)
 
@@ -196,31 +184,10 @@ def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iterato
 
 def tile_value_bytes(gemm: Gemm) -> int | None:
     """None if only the exact kernel will do."""
-    is_exact = gemm.epilogue.out_dtype == torch.float32 and not gemm.epilogue.is_partial
     # The way that the FP8 cores sum would show in W4A4's float32 output.
-    if gemm.x.format == "fp8" or (gemm.x.format == "mxfp4" and not is_exact):
+    if gemm.x.format == "fp8" or (gemm.x.format == "mxfp4" and not has_exact_output(gemm)):
         return 1
-    fits_16_bits = gemm.x.format == "mxfp4" or gemm.x.dtype != torch.float32
-    longest_k = _LONGEST_FLOAT32_OUTPUT_K if is_exact else _LONGEST_16_BIT_K
-    return 2 if fits_16_bits and gemm.k <= longest_k else None
-
-
-def can_rotate(gemm: Gemm) -> bool:
-    """Unquantised and rotated, any other type than bf16 becomes float32, which no tile holds."""
-    is_widened = gemm.x.format == "unquantized" and gemm.x.dtype != torch.bfloat16
-    return not (gemm.prologue.rotation and is_widened)
-
-
-def _exact(m: int, n: int, k: int, sms: int) -> ExactPlan:
-    """Its loop does not look ahead, so it wants many warps first and large tiles second."""
-    wanted_warps, most_k_warps = 12 * sms, 8
-    tokens = next(tokens for tokens in (8, 16, 32) if tokens >= min(m, 32))
-    tiles = ceil_div(m, tokens) * ceil_div(n, WARP_TILE)
-    k_warps = min(most_k_warps, ceil_div(k, K_BLOCK))
-    warp_tiles = 2 if tiles * k_warps >= 2 * wanted_warps else 1
-    while k_warps > 4 and tiles // warp_tiles * (k_warps // 2) >= wanted_warps:
-        k_warps //= 2
-    return ExactPlan(tokens, warp_tiles, k_warps)
+    return 2 if suits_16_bit_tiles(gemm, _LONGEST_FLOAT32_OUTPUT_K) else None
 
 
 def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
@@ -234,7 +201,7 @@ def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
             fits = program.scratch_bytes <= 2 * gemm.m * gemm.k + _SPARE_SCRATCH_BYTES
             if fits and all(map(is_launchable, program.launches)):
                 yield plan
-    yield _exact(*sizes)
+    yield ExactPlan.for_sizes(*sizes)
 
 
 def choose(gemm: Gemm, sms: int) -> Plan:

@@ -6,18 +6,16 @@ from dataclasses import dataclass
 
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.build import CTA_SHARED_BYTES, CudaKernel
-from mxfp4._backends.hopper.launches import (
-    CTA_RESERVED_BYTES,
-    SM_SHARED_BYTES,
-    WARP,
-    operand_macros,
-    spread_over,
-)
-from mxfp4._backends.hopper.operands import Members, Schedule, gemm_operands
-from mxfp4._backends.hopper.staging import (
+from mxfp4._backends.hopper.launches import SM_SHARED_BYTES, spread_over
+from mxfp4._backends.nvidia import exact
+from mxfp4._backends.nvidia.launches import CTA_RESERVED_BYTES, SM_REGISTERS, WARP, operand_macros
+from mxfp4._backends.nvidia.operands import Members, Schedule, gemm_operands
+from mxfp4._backends.nvidia.staging import (
+    FRAGMENT_BYTES,
     FRAGMENT_TOKENS,
     K_BLOCK,
     WARP_TILE,
+    WARP_TILE_K_BLOCK_BYTES,
     Tiles,
 )
 from mxfp4._core.integers import ceil_div, round_up
@@ -27,11 +25,8 @@ WARPGROUP_THREADS = 128
 WARPGROUP_FEATURES = 64
 MOST_WARPGROUPS = 4  # in a CTA of gemm_split_k
 PERSISTENT_FEATURES = 128
-SM_REGISTERS = 65536
 
 # These mirror the kernels' constants. The kernels assert that their shared memory fits ours.
-_FRAGMENT_BYTES = 512
-_WARP_TILE_K_BLOCK_BYTES = 1024
 _WARP_TILE_SCALE_BYTES = 128
 _WEIGHT_TABLE_BYTES = 16
 _WEIGHT_TABLES_BYTES = 256 * _WEIGHT_TABLE_BYTES
@@ -53,24 +48,9 @@ _PREFETCHED_K_BLOCKS = 2
 
 
 @dataclass(frozen=True)
-class ExactPlan:
-    """gemm_exact.cu: a CTA's warps share one tile of the output, and split K."""
-
-    tokens: int
-    warp_tiles: int
-    k_warps: int
-
+class ExactPlan(exact.ExactPlan):
     def program(self, gemm: Gemm) -> Program:
-        kernel = CudaKernel.of(
-            "gemm_exact",
-            tokens=self.tokens,
-            warp_tiles=self.warp_tiles,
-            k_warps=self.k_warps,
-            **operand_macros(gemm),
-        )
-        tiles = ceil_div(gemm.m, self.tokens) * ceil_div(gemm.n, self.warp_tiles * WARP_TILE)
-        operands = gemm_operands(gemm)
-        return Program((Launch(kernel, operands, (tiles, 1, 1), self.k_warps * WARP),), {})
+        return self.compiled_as(CudaKernel, gemm)
 
 
 @dataclass(frozen=True)
@@ -111,10 +91,10 @@ class SplitKPlan:
         stages = self.cta_splits * (
             tiles.padded_bytes(self.split_k_blocks(k)) if self.fused else ring
         )
-        warp_buffer = max(fragments * _FRAGMENT_BYTES, self.weight_depth * _WARP_TILE_K_BLOCK_BYTES)
-        warp_buffers = self.warps * round_up(warp_buffer, _WARP_TILE_K_BLOCK_BYTES)
+        warp_buffer = max(fragments * FRAGMENT_BYTES, self.weight_depth * WARP_TILE_K_BLOCK_BYTES)
+        warp_buffers = self.warps * round_up(warp_buffer, WARP_TILE_K_BLOCK_BYTES)
         received_fragments = round_up(fragments * self.features // WARP_TILE, self.cluster_blocks)
-        receive_buffer = received_fragments * _FRAGMENT_BYTES if self.cluster_blocks > 1 else 0
+        receive_buffer = received_fragments * FRAGMENT_BYTES if self.cluster_blocks > 1 else 0
         # Scales come in pairs of k-blocks, so a split may keep one more at each end.
         scales = self.warps * (self.split_k_blocks(k) + 2) * _K_BLOCK_SCALE_BYTES
         barriers = (2 * self.cta_splits * self.stages + 1) * _BARRIER_BYTES
@@ -182,7 +162,9 @@ class SplitKPlan:
         groups = ceil_div(token_tiles, _RASTER_GROUP_TILES)
         group_ctas = ceil_div(token_tiles, groups) * self.cluster_blocks
         grid = group_ctas, ceil_div(gemm.n, self.features), groups
-        launches, scratch = ((), {}) if self.fused else self.tiles.program(gemm)
+        launches, scratch = (
+            ((), {}) if self.fused else self.tiles.program(CudaKernel, gemm, may_prefetch=True)
+        )
         operands = launches[0].arguments if launches else gemm_operands(gemm)
         return Program((*launches, self.launch("gemm_split_k", gemm, operands, grid, 1)), scratch)
 
@@ -198,7 +180,7 @@ class Ring:
 
     @property
     def _stage_bytes(self) -> int:
-        weights = self.features // WARP_TILE * (_WARP_TILE_K_BLOCK_BYTES + _WARP_TILE_SCALE_BYTES)
+        weights = self.features // WARP_TILE * (WARP_TILE_K_BLOCK_BYTES + _WARP_TILE_SCALE_BYTES)
         return self.tiles.padded_bytes() + weights + _BARRIER_BYTES
 
     def _bytes_with(self, stages: int) -> int:
@@ -309,7 +291,10 @@ class PersistentPlan:
         wanted_ctas = self.output_tiles(gemm.m, gemm.n) * self.cluster_blocks
         grid = min(wanted_ctas, self.most_blocks), 1, 1
         parked_bytes = self._ring.parked_bytes(gemm, grid[0])
-        (staging,), scratch = self.tiles.program(gemm, self._schedule(gemm), parked_bytes)
+        # Here a prefetch of the weights would hold the staging up by more than it saves.
+        (staging,), scratch = self.tiles.program(
+            CudaKernel, gemm, self._schedule(gemm), parked_bytes
+        )
         # CTAs of the two kernels never share an SM, so the first may take all its memory.
         staging = spread_over(staging, self.most_blocks)
         launch = Launch(kernel, staging.arguments, grid, threads, shared_bytes, self.cluster_blocks)

@@ -28,11 +28,12 @@ class NvidiaKernel(Kernel):
     package: ClassVar[str] = __package__
     architecture: ClassVar[str]
     most_shared_bytes: ClassVar[int]
+    constants: ClassVar[tuple[str, ...]] = ()  # options that define macros for every kernel
 
     @classmethod
     def of(cls: type[_Self], name: str, **macros: int | str) -> _Self:
         target = f"--gpu-architecture={cls.architecture}"
-        return cls(name, (target, *_OPTIONS, *macro_options(**macros)))
+        return cls(name, (target, *_OPTIONS, *cls.constants, *macro_options(**macros)))
 
     @classmethod
     def sources(cls) -> dict[str, str]:

@@ -8,11 +8,7 @@
 // A tile is a group's rows by one column of 128 features. CTAs take them in turn, column after
 // column of each group. Groups differ in size, so there is a main loop for each multiple of
 // kWidthStep tokens, and a tile takes the narrowest that holds it.
-//
-// The output's rows are in sorted order. Without a gate, it lies as columns.cuh says.
-#include "epilogue/columns.cuh"
-#include "epilogue/gate.cuh"
-#include "experts/gather.cuh"
+#include "experts/sorted_product.cuh"
 #include "persistent/consumer.cuh"
 #include "persistent/parked_sums.cuh"
 #include "weights/max_scales.cuh"
@@ -25,7 +21,6 @@ constexpr int kThreads = (kWarpgroupWarps + kCtaWarpTiles) * kWarpSize;
 constexpr int kCtasPerSm = CTAS_PER_SM;
 constexpr int kProducerRegisters = kCtasPerSm > 1 ? 32 : 40;
 constexpr int kConsumerRegisters = kCtasPerSm > 1 ? 104 : 232;
-constexpr bool kGated = GATED;
 // The second (down) product reads rows that are sorted already. It is launched only after the first
 // has waited for the sort, so it may read the groups and its weights at once.
 constexpr bool kIsSecond = IS_SECOND;
@@ -46,14 +41,6 @@ static_assert(kTokens % kWidthStep == 0 && kWidthStep % (2 * kFragmentTokens) ==
 constexpr int kGatherOffset = round_up(Ring::kBytes, sizeof(Table));
 constexpr int kTablesOffset = kGatherOffset + Gather::kBytes;
 static_assert(kTablesOffset + kTablesBytes <= SHARED_BYTES, "expert_plans.py has an outdated map");
-
-struct SortedOperands {
-  Operands all;  // x is read only by the fallback, and the scratch memory is for parking
-  SortedPicks sorted;
-  StagedRows staged;
-  u32 picks;
-  u32 first_column, columns;
-};
 
 struct GroupTile {
   Group group;
@@ -166,25 +153,6 @@ __forceinline__ void repair(const SortedOperands& call, const GroupTile& tile, u
   parked.restore(sums);
 }
 
-inline auto epilogue_of(const SortedOperands& call, Operands& operands, const GroupTile& tile,
-                        u32 warp_tile) {
-  const u32 first = tile.group.first_row, end = first + tile.group.rows();
-  if constexpr (kGated) {
-    return GateEpilogue<STAGES_OUTPUT>(operands, warp_tile, first, end);
-  } else {
-    const i64 rows_before = i64(tile.column - call.first_column) * call.picks;
-    // The epilogue counts features from the weight's first, and not from the column's.
-    operands.out.values += (rows_before - tile.column) * (FEATURES * value_bytes(Type::OUTPUT));
-    if constexpr (Type::OUTPUT == Type::kFp16) {
-      u8* scales = call.all.out.values + column_scales_offset(u64(call.columns) * call.picks);
-      return ScaledFp16Epilogue(operands, warp_tile, first, end,
-                                scales + rows_before * kColumnRowScales);
-    } else {
-      return Epilogue<Type::OUTPUT, Type::BIAS, FEATURES>(operands, warp_tile, first, end);
-    }
-  }
-}
-
 __forceinline__ void consume(const SortedOperands& call, Shared base, u32 warp_tile_in_cta) {
   Ring ring(base);
 #pragma unroll
@@ -203,7 +171,8 @@ __forceinline__ void consume(const SortedOperands& call, Shared base, u32 warp_t
     ring.move_to_next_part();
 
     Operands operands = of_expert(call.all, tile.group.expert());
-    auto epilogue = epilogue_of(call, operands, tile, tile.first_warp_tile() + warp_tile_in_cta);
+    auto epilogue = sorted_epilogue(call, operands, tile.group, tile.column,
+                                    tile.first_warp_tile() + warp_tile_in_cta);
     epilogue.load_bias();
     if constexpr (kRescalesWeights) {
       const bool has_non_finite =

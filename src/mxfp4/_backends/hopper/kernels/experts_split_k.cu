@@ -10,11 +10,6 @@
 constexpr bool kGated = GATED, kSumsPicks = SUMS_PICKS;
 static_assert(kFused && kLiveTokens == 1 && (kSumsPicks || kSummedProducts == 1));
 
-struct PickOperands {
-  Operands all;  // the weights and biases are those of all the experts
-  Routing routing;
-};
-
 inline void prefetch_weights(const WarpTile& warp_tile, KSplit split) {
   if (PREFETCH_K_BLOCKS > 0 && elect_one()) {
     warp_tile.prefetch(split.first, min(split.size, PREFETCH_K_BLOCKS), split.size);

@@ -1,5 +1,5 @@
 // Sums each token's picks in float32 with their routing weights, in the picks' order. It reads some
-// columns of experts_persistent's output, 16 bytes to a lane.
+// columns of the last product's output, 16 bytes to a lane.
 #include "epilogue/columns.cuh"
 #include "experts/routing.cuh"
 

@@ -1,4 +1,4 @@
-// The picks' outputs, on their way from experts_persistent to sum_picks. There is a row for each
+// The picks' outputs, on their way from the last product to sum_picks. There is a row for each
 // pick, sorted by expert. The matrix is cut into column tiles, FEATURES wide, which are stored one
 // after another:
 //

@@ -33,6 +33,12 @@ struct Routing {
   }
 };
 
+// For a product on picks that are not sorted.
+struct PickOperands {
+  Operands all;  // the weights and biases are those of all the experts
+  Routing routing;
+};
+
 // The list of groups ends with empty ones.
 struct alignas(8) Group {
   u32 first_row;

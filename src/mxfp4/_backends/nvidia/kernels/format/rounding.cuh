@@ -31,18 +31,38 @@ class Fp8Quantizer {
   }
 
   Pair rounded(Pair x) const {
+#if USE_SM90
     const Pair halves = e4m3_to_fp16(encode(x));
     return round_to_bf16(fp16_to_float(halves) * token_scale(),
                          fp16_to_float(halves >> 16) * token_scale());
+#else
+    const float2 values = scaled(x);
+    return round_to_bf16(nearest_e4m3(values.x) * token_scale(),
+                         nearest_e4m3(values.y) * token_scale());
+#endif
   }
 
  private:
   static constexpr int kLargestExponent = 8;
 
-  u32 encode(Pair x) const {
+  float2 scaled(Pair x) const {
     constexpr u32 kHighHalf = 0xFFFF0000;
-    const Pair scaled = mul_bf16(x, fields(2 * kExponentBias) - scale_);
-    return round_to_e4m3(__uint_as_float(scaled << 16), __uint_as_float(scaled & kHighHalf));
+    const Pair pair = mul_bf16(x, fields(2 * kExponentBias) - scale_);
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & kHighHalf)};
+  }
+
+  u32 encode(Pair x) const {
+    const float2 values = scaled(x);
+    return round_to_e4m3(values.x, values.y);
+  }
+
+  // For GPUs with no FP8, and values within 448. Adding 1.5 * 2^20 times a value's binade leaves it
+  // three mantissa bits. For E4M3's subnormals, its least normal number stands in for the binade.
+  static float nearest_e4m3(float value) {
+    constexpr u32 kExponentField = 0x7F800000;
+    const float binade = fmaxf(__uint_as_float(__float_as_uint(value) & kExponentField), 0x1p-6f);
+    const float magic = binade * 0x1.8p20f;
+    return __fsub_rn(__fadd_rn(value, magic), magic);
   }
 
   Pair scale_;

@@ -1,12 +1,14 @@
-"""Activations as the tiles that `wgmma` reads, and the launch that stages them."""
+"""Activations as the tiles that the tensor cores read, and the launch that stages them."""
 
 from dataclasses import dataclass
 
+import torch
+
 from mxfp4._backends.enumerators import TYPE_NAMES
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.hopper.build import CudaKernel
-from mxfp4._backends.hopper.launches import WARP, input_macros
-from mxfp4._backends.hopper.operands import STAGED, Schedule, Staging, gemm_operands
+from mxfp4._backends.nvidia.build import NvidiaKernel
+from mxfp4._backends.nvidia.launches import WARP, input_macros
+from mxfp4._backends.nvidia.operands import STAGED, Schedule, Staging, gemm_operands
 from mxfp4._core.integers import ceil_div, round_up
 from mxfp4._runtime.program import Launch, Program
 
@@ -14,6 +16,8 @@ from mxfp4._runtime.program import Launch, Program
 K_BLOCK = 128
 WARP_TILE = 16
 FRAGMENT_TOKENS = 8
+FRAGMENT_BYTES = 512
+WARP_TILE_K_BLOCK_BYTES = 1024
 _SWIZZLE_ATOM_BYTES = 1024
 TOKEN_SCALE_BYTES = 4
 _WARP_TILE_MAX_SCALES_BYTES = 128
@@ -61,15 +65,18 @@ class Tiles:
 
     def program(
         self,
+        kernels: type[NvidiaKernel],
         gemm: Gemm,
         schedule: Schedule | None = None,
         parked_bytes: int = 0,
+        may_prefetch: bool = False,
     ) -> Program:
         """The staging kernel's launch. The GEMM takes the same arguments.
 
         gemm_persistent gives its `schedule`, and the scratch memory that it may park sums in.
         """
-        tokens, warp_values = round_up(gemm.m, self.tokens), WARP * LANE_VALUES
+        tokens = round_up(gemm.m, max(self.tokens, FRAGMENT_TOKENS))
+        warp_values = WARP * LANE_VALUES
         if self.per_token_scales:
             trips = ceil_div(gemm.k, warp_values)
             wanted = _FEW_TOKENS_WARPS if gemm.m <= _FEW_TOKENS else _MANY_TOKENS_WARPS
@@ -81,13 +88,12 @@ class Tiles:
             ctas = tokens // FRAGMENT_TOKENS * ctas_along_k
         threads = warps * WARP
         shared_bytes = warps * (warp_values * self.value_bytes + TOKEN_SCALE_BYTES)
-        kernel = CudaKernel.of(name, threads=threads, cores=self.cores(gemm), **input_macros(gemm))
+        kernel = kernels.of(name, threads=threads, cores=self.cores(gemm), **input_macros(gemm))
 
         max_scale_warps = ceil_div(gemm.n, _MAX_SCALE_WARP_TILES * WARP_TILE) * _MAX_SCALE_SPLITS
         finds_max_scales = schedule is not None and self.cores(gemm) != "kBf16"
         max_scale_ctas = finds_max_scales * ceil_div(max_scale_warps, warps)
-        # Ahead of gemm_persistent, a prefetch holds the staging up by more than it saves.
-        prefetches = schedule is None and _prefetches_weights(gemm)
+        prefetches = may_prefetch and _prefetches_weights(gemm)
         staging = Staging(STAGED, self.tokens, max_scale_ctas, int(prefetches))
         operands = gemm_operands(gemm, staging, schedule)
         launch = Launch(kernel, operands, (max_scale_ctas + ctas, 1, 1), threads, shared_bytes)
@@ -98,3 +104,9 @@ class Tiles:
         tiles_bytes = tokens // self.tokens * ceil_div(gemm.k, K_BLOCK) * tile_bytes
         scratch_bytes = round_up(max_scales_bytes, _SWIZZLE_ATOM_BYTES) + tiles_bytes + parked_bytes
         return Program((launch,), {STAGED: scratch_bytes})
+
+
+def can_rotate(gemm: Gemm) -> bool:
+    """Unquantised and rotated, any other type than bf16 becomes float32, which no tile holds."""
+    is_widened = gemm.x.format == "unquantized" and gemm.x.dtype != torch.bfloat16
+    return not (gemm.prologue.rotation and is_widened)

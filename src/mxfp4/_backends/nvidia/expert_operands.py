@@ -7,7 +7,8 @@ import torch
 from mxfp4._backends.call import WEIGHT_OPERANDS, Call
 from mxfp4._backends.enumerators import TYPE_NAMES
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.hopper.operands import Members, Staging, activations
+from mxfp4._backends.nvidia.operands import Members, Staging, activations
+from mxfp4._core.integers import next_power_of_two
 
 # Scratch buffers.
 GATED = "gated"
@@ -101,3 +102,8 @@ def sum_operands(call: Call, summed_picks: int, first_column: int) -> Members:
         "tokens": call.first.m // summed_picks,
         "first_column": first_column,
     }
+
+
+def pick_slots(call: Call) -> int:
+    """An unsorted second product is built for a power of two of picks, and skips the spare ones."""
+    return next_power_of_two(call.top_k)

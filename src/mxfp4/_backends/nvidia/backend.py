@@ -1,0 +1,52 @@
+"""What a back end for NVIDIA's GPUs does in the same way as any other."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from mxfp4._backends.call import Call
+from mxfp4._backends.fields import DENSE, EXPERTS, ROTATION, Fields
+from mxfp4._backends.gpu import Chip, GpuBackend
+from mxfp4._backends.nvidia import build, conversions, sorted_experts
+from mxfp4._core.format import Rule
+from mxfp4._core.layouts import SHUFFLED
+from mxfp4._runtime import cuda_driver, nvrtc
+from mxfp4._runtime.launcher import Start
+from mxfp4._runtime.program import Launch, Program
+
+
+class NvidiaBackend(GpuBackend[Chip]):
+    layout = SHUFFLED
+    implements: Mapping[str, Fields] = {"dense": {**DENSE, **ROTATION}, **EXPERTS}
+    # Whether its kernels wait for their predecessors themselves.
+    has_dependent_launch: bool
+
+    @abstractmethod
+    def kernel_type(self, chip: Chip) -> type[build.NvidiaKernel]: ...
+
+    @abstractmethod
+    def shuffled_program(self, call: Call, plan: Any) -> Program:
+        """`program`, once the weight is in the shuffled layout."""
+
+    def program(self, call: Call, plan: Any) -> Program:
+        shuffle = conversions.shuffle_program(self.kernel_type(self.chip(call.device)), call.first)
+        return shuffle.then(self.shuffled_program(call, plan))
+
+    def pick_scratch_bytes(self, call: Call) -> int:
+        return sorted_experts.pick_scratch_bytes(call)
+
+    def quantize_program(
+        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip
+    ) -> Program:
+        return conversions.quantize_program(self.kernel_type(chip), dtype, rows, k, rule)
+
+    def load(self, launches: Iterable[Launch], gpu: int) -> Start:
+        loaded = (
+            (build.function(each.kernel, gpu, each.shared_bytes > 0), each) for each in launches
+        )
+        return cuda_driver.launcher(loaded, self.has_dependent_launch)
+
+    def environment(self, device: torch.device) -> str:
+        return f"{torch.cuda.get_device_name(device)}; NVRTC {nvrtc.version()}"
