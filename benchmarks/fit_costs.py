@@ -8,10 +8,11 @@ import csv
 import json
 import random
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -61,6 +62,9 @@ NOISE = 0.03  # larger errors count linearly
 PULL_TO_CURRENT = 0.1  # holds constants that the times do not determine
 
 Times = dict[Shape, dict[TiledPlan, float]]
+Constants = TypeVar("Constants", bound=tuple[float, ...])
+# Of a plan, given a key of the times and the constants.
+Estimator = Callable[[Any, Any, Constants], float]
 
 
 def entrants() -> Iterator[tuple[Gemm, list[TiledPlan]]]:
@@ -122,43 +126,52 @@ def read_times(path: Path, value_bytes: int) -> Times:
     return times
 
 
-def regret(times: Times, costs: Costs) -> float:
+def on_h100(plan: TiledPlan, shape: Shape, costs: Costs) -> float:
+    return estimate(plan, *shape, H100_SMS, costs)
+
+
+def regret(
+    times: Mapping[Any, dict[Any, float]], costs: Constants, expect: Estimator[Constants]
+) -> float:
     """The geometric mean of how much slower the expected best plan was than the best."""
     ratios = [
-        by_plan[min(by_plan, key=lambda plan: estimate(plan, *shape, H100_SMS, costs))]
-        / min(by_plan.values())
+        by_plan[min(by_plan, key=lambda plan: expect(plan, shape, costs))] / min(by_plan.values())
         for shape, by_plan in times.items()
     ]
     return float(np.exp(np.mean(np.log(ratios))))
 
 
-def fitted(times: Times, current: Costs) -> Costs:
-    def scaled(log_factors: np.ndarray) -> Costs:
-        return Costs(*(np.exp(log_factors) * current).tolist())
+def fitted(
+    times: Mapping[Any, dict[Any, float]], current: Constants, expect: Estimator[Constants]
+) -> Constants:
+    kind: Callable[..., Constants] = type(current)
+
+    def scaled(log_factors: np.ndarray) -> Constants:
+        return kind(*(np.exp(log_factors) * current).tolist())
 
     def residuals(log_factors: np.ndarray) -> np.ndarray:
         costs, parts = scaled(log_factors), [PULL_TO_CURRENT * log_factors]
         for shape, by_plan in times.items():
             measured = np.array(list(by_plan.values()))
-            errors = np.log([estimate(p, *shape, H100_SMS, costs) for p in by_plan] / measured)
+            errors = np.log([expect(plan, shape, costs) for plan in by_plan] / measured)
             weights = (measured.min() / measured) ** 4  # plans that might win count most
             parts.append(weights * (errors - FORGIVEN * np.average(errors, weights=weights)))
         return np.concatenate(parts)
 
     solution = least_squares(residuals, np.zeros(len(current)), loss="soft_l1", f_scale=NOISE)
-    return Costs(*(float(f"{value:.3g}") for value in scaled(solution.x)))
+    return kind(*(float(f"{value:.3g}") for value in scaled(solution.x)))
 
 
 def fit(path: Path) -> None:
     constants = {}
     for value_bytes, current in COSTS.items():
         times = read_times(path, value_bytes)
-        costs = fitted(times, current)
+        costs = fitted(times, current, on_h100)
         constants[value_bytes] = costs._asdict()
         print(
             f"{8 * value_bytes}-bit tiles, {len(times)} shapes: the choice takes "
-            f"{regret(times, costs):.3f} times the best plan's time, and took "
-            f"{regret(times, current):.3f}"
+            f"{regret(times, costs, on_h100):.3f} times the best plan's time, and took "
+            f"{regret(times, current, on_h100):.3f}"
         )
     COSTS_FILE.write_text(json.dumps(constants, indent=2) + "\n")
 

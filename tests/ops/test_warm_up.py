@@ -91,7 +91,7 @@ def test_layers_bring_their_own_mode_bias_and_rotation(built, loaded):
 
 
 @pytest.mark.parametrize("activations", ALL_MODES)
-@pytest.mark.parametrize("name", ["hopper", "gfx950", "triton"])
+@pytest.mark.parametrize("name", ["hopper", "mma", "gfx950", "triton"])
 def test_the_batches_of_a_planning_bucket_share_their_kernels(name, activations):
     backend = type(BACKENDS[name])(next(iter(BACKENDS[name].targets)))
     call = Call(Gemm.dense(1, 2880, 4096, CUDA, activations=activations))

@@ -12,6 +12,7 @@ from mxfp4._backends.cpu import Cpu
 from mxfp4._backends.gfx950 import Gfx950
 from mxfp4._backends.gpu import GpuBackend
 from mxfp4._backends.hopper import Hopper
+from mxfp4._backends.mma import Mma
 from mxfp4._backends.reference import Reference
 from mxfp4._backends.triton import Triton
 from mxfp4._core.errors import BuildError, PostponedError
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 # Fastest first. The last takes every device and builds nothing.
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (Hopper(), Gfx950(), Triton(), Cpu(), Reference())
+    backend.name: backend for backend in (Hopper(), Mma(), Gfx950(), Triton(), Cpu(), Reference())
 }
 
 _warned: set[str] = set()

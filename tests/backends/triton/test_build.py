@@ -118,7 +118,7 @@ def test_w4a16_takes_few_vector_instructions_a_weight(architecture, most, expert
 
 def test_the_compile_command(tmp_path):
     assert (
-        main(["compile", "--target", "sm_80", "--out", str(tmp_path), "--shapes", "4x64x128"]) == 0
+        main(["compile", "--target", "sm_100", "--out", str(tmp_path), "--shapes", "4x64x128"]) == 0
     )
     files = list(tmp_path.iterdir())
     assert {file.name.partition("-")[0] for file in files} >= {"gemm", "quantize"}

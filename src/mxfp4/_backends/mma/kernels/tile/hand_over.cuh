@@ -1,0 +1,59 @@
+// Passes partial sums from the CTAs that start a tile to the one that ends it, through scratch
+// memory. Each warp deals only with the same warp of the others.
+//
+// Clearing flags beforehand would take a launch. So a raised flag is a 64-bit number that depends
+// on its address, and its reader lowers it again, which leaves none behind for a later call.
+#pragma once
+
+#include "tile/totals.cuh"
+
+struct HandOver {
+  u64* flags;        // for each warp of each CTA that shares tiles
+  float4* partials;  // Totals::kCount fragments for each of those
+
+  void give(u32 cta, Warp warp, const Totals& totals) const {
+    if (!totals.has(0)) return;
+#pragma unroll
+    for (int i = 0; i < Totals::kCount; ++i) __stcg(partial(cta, warp, i), totals.values[i]);
+    __syncwarp();
+    u64* flag = flags + cta * kWarps + warp.index;
+    if (lane_index() == 0) {
+      asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(raised(flag)) : "memory");
+    }
+  }
+
+  // Adds those of some earlier CTAs, in order. They were started first, and give before they take,
+  // so the wait ends even if the grid is not all resident.
+  void take(u32 first_cta, u32 end_cta, Warp warp, Totals& totals) const {
+    if (!totals.has(0)) return;
+    for (u32 cta = first_cta + lane_index(); cta < end_cta; cta += kWarpSize) {
+      u64 *flag = flags + cta * kWarps + warp.index, seen;
+      do {
+        asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
+      } while (seen != raised(flag));
+      __stcg(flag, u64(0));
+    }
+    __syncwarp();
+    constexpr int kCtasInFlight = Totals::kCount <= 4 ? 3 : 1;
+#pragma unroll 1
+    for (u32 cta = first_cta; cta < end_cta; cta += kCtasInFlight) {
+#pragma unroll
+      for (int next = 0; next < kCtasInFlight; ++next) {
+#pragma unroll
+        for (int i = 0; i < Totals::kCount; ++i) {
+          const bool exists = next == 0 || cta + next < end_cta;
+          add_to(totals.values[i], exists ? __ldcg(partial(cta + next, warp, i)) : float4{});
+        }
+      }
+    }
+  }
+
+ private:
+  // The constant is arbitrary, but for its top bits, which no address or count has.
+  static u64 raised(const u64* flag) { return 0xFFA5C3D29E3779B9 ^ reinterpret_cast<u64>(flag); }
+
+  float4* partial(u32 cta, Warp warp, int i) const {
+    return partials + (cta * kWarps + warp.index) * (Totals::kCount * kWarpSize) + lane_index() +
+           i * kWarpSize;
+  }
+};

@@ -1,0 +1,102 @@
+"""Lists the plans that can run a dense product, in the order that the cost model expects."""
+
+import functools
+from collections.abc import Hashable, Iterator
+
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.mma.chips import Chip
+from mxfp4._backends.mma.costs import estimate
+from mxfp4._backends.mma.plans import ExactPlan, TiledPlan
+from mxfp4._backends.mma.tiling import Tiling
+from mxfp4._backends.nvidia import buckets
+from mxfp4._backends.nvidia.exact import suits_16_bit_tiles
+from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, can_rotate
+from mxfp4._core.integers import round_up
+
+# For each number of tokens, from narrow tiles that split K many ways to wide ones that do not.
+TILINGS = (
+    Tiling(4, 1, 1, 8, 2, 4),
+    Tiling(4, 2, 1, 8, 3, 2),
+    Tiling(4, 2, 1, 4, 3, 4),
+    Tiling(8, 1, 1, 8, 2, 3),
+    Tiling(8, 2, 1, 8, 2, 2),
+    Tiling(8, 2, 2, 2, 3, 4),
+    Tiling(16, 2, 1, 8, 3, 1),
+    Tiling(16, 2, 1, 7, 2, 1),
+    Tiling(16, 2, 1, 4, 2, 3),
+    Tiling(16, 2, 2, 2, 3, 3),
+    Tiling(16, 2, 4, 2, 3, 2),
+    Tiling(24, 2, 1, 8, 2, 1),
+    Tiling(24, 2, 1, 4, 2, 2),
+    Tiling(24, 2, 2, 2, 2, 3),
+    Tiling(24, 2, 4, 1, 3, 3),
+    Tiling(32, 2, 1, 7, 2, 1),
+    Tiling(32, 2, 2, 4, 3, 1),
+    Tiling(32, 2, 2, 2, 2, 3),
+    Tiling(32, 2, 4, 2, 2, 2),
+    Tiling(32, 2, 4, 1, 3, 3),
+    Tiling(48, 2, 2, 4, 2, 1),
+    Tiling(48, 2, 2, 2, 2, 2),
+    Tiling(48, 2, 4, 2, 2, 1),
+    Tiling(48, 2, 4, 1, 2, 3),
+    Tiling(64, 2, 4, 2, 2, 1),
+    Tiling(64, 2, 4, 1, 2, 3),
+    Tiling(64, 2, 8, 1, 2, 1),
+    Tiling(80, 2, 4, 2, 2, 1),
+    Tiling(80, 2, 4, 1, 2, 2),
+    Tiling(80, 2, 8, 1, 2, 1),
+    Tiling(96, 2, 4, 2, 2, 1),
+    Tiling(96, 2, 4, 1, 2, 2),
+    Tiling(96, 2, 8, 1, 2, 1),
+    Tiling(112, 2, 4, 1, 2, 2),
+    Tiling(112, 2, 8, 1, 2, 1),
+)
+_MOST_SPLITS = (1, 2, 3, 4, 8)
+_SMALLEST_BUCKET, _FINE_BUCKETS_END = 4, 32
+_MOST_NARROW_TILES = 4  # of tokens, for all but the tallest tilings
+_LEAST_TALL_TOKENS = 64
+# The tensor cores truncate their float32 sums. Ampere's do so twice as often as Hopper's.
+_LONGEST_FLOAT32_OUTPUT_K = 1 << 14
+
+
+def planning_bucket(m: int) -> int:
+    if m > _FINE_BUCKETS_END:
+        return buckets.planning_bucket(m)
+    return _SMALLEST_BUCKET if m <= _SMALLEST_BUCKET else round_up(m, FRAGMENT_TOKENS)
+
+
+def tuning_bucket(m: int) -> int:
+    return buckets.tuning_bucket(m) if m > _FINE_BUCKETS_END else planning_bucket(m)
+
+
+def candidates(m: int, n: int, k: int, chip: Chip) -> list[TiledPlan]:
+    """They are the same throughout a tuning bucket."""
+    m, plans = tuning_bucket(m), dict[Hashable, TiledPlan]()
+    least = m if m < _FINE_BUCKETS_END else min(m // _MOST_NARROW_TILES, _LEAST_TALL_TOKENS)
+    for tiling in TILINGS:
+        if max(least, min(m, 2 * FRAGMENT_TOKENS)) <= tiling.tokens <= m and tiling.fits(chip):
+            for wave in dict.fromkeys((chip.sms, chip.sms * tiling.resident(chip))):
+                for plan in (TiledPlan(tiling, wave, splits) for splits in _MOST_SPLITS):
+                    plans.setdefault((tiling, plan.schedule(m, n, k)), plan)
+    return list(plans.values())
+
+
+@functools.lru_cache(maxsize=8192)
+def _ranked_tiled(m: int, n: int, k: int, chip: Chip) -> list[TiledPlan]:
+    def cycles(plan: TiledPlan) -> float:
+        return estimate(plan.tiling, plan.schedule(m, n, k), n, k, chip)
+
+    return sorted(candidates(m, n, k, chip), key=cycles)
+
+
+def suits_tiles(gemm: Gemm) -> bool:
+    return suits_16_bit_tiles(gemm, _LONGEST_FLOAT32_OUTPUT_K)
+
+
+def ranked(gemm: Gemm, chip: Chip) -> Iterator[TiledPlan | ExactPlan]:
+    if not can_rotate(gemm):
+        return
+    sizes = planning_bucket(gemm.m), gemm.n, gemm.k
+    if suits_tiles(gemm):
+        yield from _ranked_tiled(*sizes, chip)
+    yield ExactPlan.for_sizes(*sizes, chip.sms)

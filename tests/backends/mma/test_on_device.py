@@ -1,0 +1,172 @@
+"""Every tiling and schedule of the `mma` back end, on any GPU that it takes."""
+
+import itertools
+
+import pytest
+import torch
+
+import mxfp4
+from mxfp4._backends import BACKENDS, trials
+from mxfp4._backends.call import Call
+from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.mma import chips, expert_planner, planner
+from mxfp4._backends.mma.plans import SortedPlan, TiledPlan, UnsortedPlan
+from mxfp4._backends.mma.tiling import Tiling
+from mxfp4._backends.nvidia import sorted_experts
+from mxfp4._core.experts import ExpertWeights, Stack, SwiGLU
+from tests.support import (
+    CONTRACT,
+    TOLERANCES,
+    Target,
+    answer,
+    assert_right,
+    operands_of,
+    relative_error,
+    values_of,
+)
+
+BACKEND, MMA, GPU = BACKENDS["mma"], Target("mma", "cuda"), torch.device("cuda", 0)
+pytestmark = pytest.mark.skipif(
+    not torch.cuda.is_available() or bool(BACKEND.refusal(GPU)), reason="needs an NVIDIA GPU"
+)
+
+BF16, FP16 = torch.bfloat16, torch.float16
+# Plain rows of either type, and staged ones.
+INPUTS = [(BF16, "unquantized"), (FP16, "unquantized"), (BF16, "mxfp4")]
+FOUR_WARP_TILES = Tiling(32, 4, 2, 2, 2, 1)
+
+
+def name_of(value):
+    return "-".join(map(str, vars(value).values())) if isinstance(value, Tiling) else None
+
+
+def runner(plan, call):
+    """Its output is followed by rows that must stay as they are."""
+    tilings = [field for field in vars(plan).values() if isinstance(field, Tiling)]
+    if not all(tiling.fits(BACKEND.chip(GPU)) for tiling in tilings):
+        pytest.skip("needs more shared memory")
+    run, (m, n) = BACKEND.prepare_unchecked(call, plan), call.out_shape
+
+    def result(operands):
+        out = torch.full((m + 128, n), torch.nan, dtype=call.out_dtype, device=GPU)
+        run(operands, out[:m])
+        assert out[m:].isnan().all()
+        return out[:m]
+
+    return result
+
+
+def dense(m, n, k, dtype=BF16, mode="unquantized", **options):
+    options = {"out_dtype": torch.float32} | options
+    return Call(Gemm.dense(m, n, k, GPU, x_dtype=dtype, activations=mode, **options))
+
+
+@pytest.mark.parametrize(("dtype", "mode"), INPUTS)
+@pytest.mark.parametrize("tiling", [*planner.TILINGS, FOUR_WARP_TILES], ids=name_of)
+def test_each_tiling_meets_the_contract_on_ragged_shapes(tiling, dtype, mode):
+    m, n, k = 2 * tiling.tokens - 1, 2 * tiling.features + 5, 3232
+    call = dense(m, n, k, dtype, mode, bias_dtype=dtype)
+    # Six tiles: whole, split evenly, and shared unevenly after a wave or with none before.
+    waves = (6, 1), (18, 3), (4, 4), (10, 8)
+    runs = [runner(TiledPlan(tiling, *wave), call) for wave in waves]
+    for case in CONTRACT if dtype == BF16 else ("normal", "outliers", "wide-w"):
+        x, w = CONTRACT[case](MMA.randn(m, k, dtype=dtype), MMA.randn(n, k))
+        weight, bias = mxfp4.pack(MMA.quantize(w)), MMA.randn(n, dtype=dtype)
+        expected = answer(x, weight, bias, mode)
+        for run in runs:
+            assert relative_error(run(operands_of(x, weight, bias)), expected) <= 1e-4, case
+
+
+@pytest.mark.parametrize(("dtype", "mode"), INPUTS)
+@pytest.mark.parametrize("tiling", [Tiling(8, 1, 1, 8, 2, 1), Tiling(32, 2, 1, 1, 2, 1)])
+def test_every_code_is_exact_under_every_scale(tiling, dtype, mode):
+    """Each warp's rows have one scale, so that the quick way is tried right up to its limits."""
+    scales = torch.arange(3, 253, dtype=torch.uint8).repeat_interleave(32)[:, None]
+    codes = torch.randint(256, (len(scales), 16), dtype=torch.uint8)
+    weight = mxfp4.pack(mxfp4.MXFP4Tensor(codes.cuda(), scales.cuda()))
+    x = torch.eye(32, dtype=dtype, device=GPU)
+    run = runner(TiledPlan(tiling, 1, 1), dense(32, len(scales), 32, dtype, mode))
+    assert torch.equal(run(operands_of(x, weight)).double(), values_of(weight).T)
+
+
+def test_fp8_rounding_without_the_instruction_is_exact_for_every_value():
+    values = torch.arange(1 << 15, dtype=torch.int16).view(BF16)
+    values = torch.cat([values, -values])[None].cuda()
+    x = values[values.abs() <= 448].view(-1, 1).repeat(1, 32)
+    x[:, 1] = 448
+    weight = mxfp4.pack(MMA.quantize(torch.eye(32)))
+    rounded = MMA.linear(x, weight, activations="fp8", out_dtype=torch.float32)
+    assert torch.equal(rounded, x.to(torch.float8_e4m3fn).float())
+
+
+@pytest.mark.parametrize("mode", TOLERANCES)
+@pytest.mark.parametrize("target", ["sm_80", "sm_86", "sm_120", "sm_121"])
+def test_the_plans_for_other_chips_are_right_here(target, mode):
+    n, k = 2880, 4096
+    weight, x = MMA.weight(n, k), MMA.randn(600, k)
+    expected = answer(x, weight, activations=mode)
+    for m in 1, 24, 100, 600:
+        call = dense(m, n, k, mode=mode)
+        run = runner(next(planner.ranked(call.first, chips.TYPICAL[target])), call)
+        assert_right(run(operands_of(x[:m], weight)), expected[:m], TOLERANCES[mode])
+
+
+def test_shared_tiles_take_no_sums_from_an_earlier_call_or_another_stream():
+    """The grid is also far larger than the GPU holds, so CTAs wait for others that have ended."""
+    call, weight = dense(200, 4096, 2048), MMA.weight(4096, 2048)
+    plan = TiledPlan(Tiling(16, 2, 2, 2, 3, 3), 3000, 8)
+    run, inputs = BACKEND.prepare_unchecked(call, plan), [MMA.randn(200, 2048) for _ in range(3)]
+    firsts = [runner(plan, call)(operands_of(x, weight)) for x in inputs]
+    for x, first in zip(inputs, firsts, strict=True):
+        assert_right(first, answer(x, weight, activations="unquantized"))
+    outs, streams = firsts[0].new_empty(60, 200, 4096), [torch.cuda.Stream() for _ in range(2)]
+    torch.cuda.synchronize()
+    for index, out in enumerate(outs):
+        with torch.cuda.stream(streams[index % 2]):
+            run(operands_of(inputs[index % 3], weight), out)
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, outs, itertools.cycle(firsts)))
+
+
+def experts(tokens, top_k, dtype, mode):
+    bias = torch.empty(0, dtype=dtype, device="meta")
+    gate_up, down = (
+        Stack(bias, bias, bias, (5, *s), "shuffled", None) for s in [(320, 416), (416, 160)]
+    )
+    weights = ExpertWeights(gate_up, down, False, SwiGLU(alpha=1.702, limit=1.5, up_offset=1.0))
+    return Call.experts(weights, GPU, tokens, top_k, dtype, mode)
+
+
+def assert_experts_right(plan, call):
+    generator = torch.Generator(GPU).manual_seed(0)
+    operands = trials.random_operands(call, generator)
+    operands["ids"].random_(-1, 6, generator=generator)[:, 0] = (
+        1  # a busy expert, and skipped picks
+    )
+    result = runner(plan, call)(list(operands.values()))
+    assert trials.difference(call, result.double(), trials.expected(call, operands)) is None
+
+
+@pytest.mark.parametrize(("dtype", "mode"), [*INPUTS, (BF16, "fp8")])
+@pytest.mark.parametrize(
+    ("tiling", "width_step"),
+    [(tiling, height.width_step) for height in expert_planner.HEIGHTS for tiling in height.tilings],
+    ids=name_of,
+)
+def test_each_tiling_of_sorted_experts_on_ragged_groups(tiling, width_step, dtype, mode):
+    assert_experts_right(SortedPlan(tiling, tiling, width_step), experts(131, 3, dtype, mode))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("top_k", [1, 3])
+@pytest.mark.parametrize("tiling", expert_planner.UNSORTED_TILINGS, ids=name_of)
+def test_each_tiling_of_unsorted_experts_on_ragged_shapes(tiling, top_k, dtype):
+    assert_experts_right(UnsortedPlan(tiling, tiling), experts(3, top_k, dtype, "unquantized"))
+
+
+@pytest.mark.parametrize("team_warps", [2, 8])
+def test_experts_make_their_output_a_column_at_a_time(monkeypatch, team_warps):
+    """A column is wider than one of these tiles, and narrower than the other."""
+    monkeypatch.setattr(sorted_experts, "COLUMNS_BYTES", 1)
+    tiling = Tiling(64, 2, team_warps, 1, 2, 1)
+    assert_experts_right(SortedPlan(tiling, tiling, 64), experts(131, 3, BF16, "unquantized"))
