@@ -36,8 +36,4 @@ def test_each_record_names_a_plan_that_is_offered(name, targets, monkeypatch):
         backend = type(backend)(target) if target else backend
         sizes = record.m, record.n, record.k
         call = Call(Gemm.dense(*sizes, torch.device("cpu"), activations=record.activations))
-        tuned = dispatch.find(backend, call)
-        if record.backend == "gfx950" and not record.plan:  # it stood for Triton's default plan
-            assert tuned is None
-        else:
-            assert tuned.record == record
+        assert dispatch.find(backend, call).record == record

@@ -99,7 +99,7 @@ def test_a_back_end_declines_a_field_that_it_does_not_implement(name, kind):
     call, last = Call(Gemm.dense(5, 64, 96, CPU)), "first"
     if kind == "experts":
         call, last = layer.described(*layer.inputs(5))[0], "second"
-    assert bool(list(backend.plans(call))) == ((name, kind) != ("gfx950", "experts"))
+    assert list(backend.plans(call))
     for change in *UNIMPLEMENTED.values(), *ONLY_FOR_ONE_KIND[kind]:
         assert not list(backend.plans(replace(call, **{last: change(getattr(call, last))})))
 

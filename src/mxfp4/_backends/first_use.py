@@ -55,7 +55,7 @@ class CheckedBackend(Backend):
     def trials(self, device: torch.device, mode: Activations) -> Iterator[tuple[str, Gemm, Any]]:
         """Small dense products, with names and plans, that run each of the mode's kernels.
 
-        Each has bf16 activations and no bias, and at least two tokens, two features and two blocks.
+        Each has bf16 or fp32 activations, no bias, and at least two tokens, features and blocks.
         """
 
     @abstractmethod

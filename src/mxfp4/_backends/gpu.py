@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -75,8 +75,12 @@ class GpuBackend(CheckedBackend, Generic[Chip]):
         return self._bind(self.program(call, plan), call.device, entry)
 
     def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
+        return self._run_quantizer(self._quantizer, x, rule)
+
+    def _run_quantizer(self, bound: Callable[..., Bound], x: Tensor, rule: Rule) -> MXFP4Tensor:
+        """`bound` takes what `_bind_quantizer` does."""
         *leading, k = x.shape
-        run = self._quantizer(x.dtype, math.prod(leading), k, rule, x.device)
+        run = bound(x.dtype, math.prod(leading), k, rule, x.device)
         rows, row_bytes = as_rows(x, ALIGNMENT, self.most_row_bytes)
         codes, scales = (x.new_empty((*leading, k // per), dtype=torch.uint8) for per in (2, BLOCK))
         run(rows.data_ptr(), row_bytes, codes.data_ptr(), scales.data_ptr())

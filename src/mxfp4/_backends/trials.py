@@ -95,7 +95,11 @@ def _hard_product(gemm: Gemm, spread: int, generator: torch.Generator) -> Operan
     plain_codes, plain_scales = encode(w.float(), "even")
     codes, scales = layout.pack(plain_codes, plain_scales)
     _, is_scale = layout.pack(plain_codes, torch.ones_like(plain_scales))
-    return {"x": x.bfloat16(), "codes": codes, "scales": scales.where(is_scale.bool(), NAN_SCALE)}
+    return {
+        "x": x.to(gemm.x.dtype),
+        "codes": codes,
+        "scales": scales.where(is_scale.bool(), NAN_SCALE),
+    }
 
 
 def hard_operands(call: Call, generator: torch.Generator) -> Iterator[Operands]:

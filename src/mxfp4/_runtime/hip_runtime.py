@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from ctypes import byref, c_char_p, c_int, c_void_p
+from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_void_p
 
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime.program import Launch
@@ -12,6 +12,8 @@ from mxfp4._runtime.torch_libraries import library_torch_calls
 
 # HIP counts a launch's threads in 32 bits.
 MOST_LAUNCH_THREADS = 2**32 - 1
+# HIP_LAUNCH_PARAM_BUFFER_POINTER, _BUFFER_SIZE and _END.
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 3
 
 
 @functools.cache
@@ -65,7 +67,7 @@ def launcher(
 ) -> Callable[[bytes, int], None]:
     """A function of (argument, queue) that makes the launches in turn. Any thread may call it.
 
-    Each kernel takes one struct, on a grid of one dimension.
+    `argument` holds all of a kernel's parameters, and the grid is of one dimension.
     `queue` is torch's raw handle, with 0 for the default one.
     """
     launch_kernel = _hip().hipModuleLaunchKernel
@@ -76,10 +78,12 @@ def launcher(
         if _current_device() != device_index:
             with _made_current(device_index):
                 return launch_all(argument, queue)
-        arguments, handle = byref(c_char_p(argument)), c_void_p(queue)
+        size, handle = c_size_t(len(argument)), c_void_p(queue)
+        start = ctypes.cast(c_char_p(argument), c_void_p)
+        extra = (c_void_p * 5)(_BUFFER_POINTER, start, _BUFFER_SIZE, addressof(size), _END)
         for function, workgroups, threads in shapes:
             if status := launch_kernel(
-                function.handle, workgroups, 1, 1, threads, 1, 1, 0, handle, arguments, None
+                function.handle, workgroups, 1, 1, threads, 1, 1, 0, handle, None, extra
             ):
                 _check(status, f"launch {function.name}")
 

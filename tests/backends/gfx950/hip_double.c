@@ -5,6 +5,8 @@
 
 typedef uint64_t (*Handler)(const char* function, const uint64_t* arguments, int count);
 Handler handler;
+void* launch_keys[] = {HIP_LAUNCH_PARAM_BUFFER_POINTER, HIP_LAUNCH_PARAM_BUFFER_SIZE,
+                       HIP_LAUNCH_PARAM_END};
 
 #define WORD(argument) ((uint64_t)(argument))
 #define FORWARD(...) \

@@ -162,18 +162,25 @@ class HipDouble:
             return Status.INVALID_HANDLE
         if stream_gpu != gpu:
             return Status.INVALID_DEVICE
-        if extra or not parameters:
+        if bool(extra) == bool(parameters):
             return Status.INVALID_VALUE
         if not 0 < workgroups * threads < 2**32:
             return Status.INVALID_CONFIGURATION
 
         memory, places = self.new_memory(), [(x, 0, 0) for x in self.choose_workgroups(workgroups)]
-        segment = _argument_segment(kernel, parameters)
+        segment = _argument_buffer(extra) if extra else _argument_segment(kernel, parameters)
         executed = run(
             kernel, (workgroups,), threads, segment, memory, dynamic_lds=shared_bytes, only=places
         )
         self.launches.append(Launched(kernel, gpu, stream, workgroups, threads, memory, executed))
         return Status.SUCCESS
+
+
+def _argument_buffer(extra):
+    """`extra` gives the bytes of all the arguments, and the address of their number."""
+    pointer_key, start, size_key, size, end = ctypes.cast(extra, POINTER(c_uint64))[:5]
+    assert [pointer_key, size_key, end] == list((c_uint64 * 3).in_dll(_library(), "launch_keys"))
+    return ctypes.string_at(start, ctypes.c_size_t.from_address(size).value)
 
 
 def _argument_segment(kernel, parameters):

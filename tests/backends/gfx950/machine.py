@@ -7,8 +7,31 @@ from unittest import mock
 import torch
 
 from mxfp4._backends.gfx950 import Gfx950, Gpu, chip
+from mxfp4._backends.gfx950.expert_plans import FewPicksPlan, SortedPlan
+from mxfp4._backends.gfx950.plans import TiledPlan
 from tests.backends.gfx950.hip_double import HipDouble
 from tests.backends.gfx950.tensors import addressed_tensors, poisoned_allocations
+
+
+def _is_tiled(plan):
+    return isinstance(getattr(plan, "first", plan), TiledPlan)
+
+
+def _tiled(plans):
+    """The smallest tile, whatever the batch is."""
+    plan = next(plans)
+    if not hasattr(plan, "first"):
+        return TiledPlan(1, 4, 1, 1)
+    tiling = TiledPlan(1, 4, 1, 2)
+    return SortedPlan(tiling, plan.second and tiling)
+
+
+# For `choose`: each family of plans for experts. The last takes dense products too.
+CHOOSERS = {
+    "few": lambda plans: next(plan for plan in plans if isinstance(plan, FewPicksPlan)),
+    "fused": lambda plans: next(p for p in plans if isinstance(p, SortedPlan) and not _is_tiled(p)),
+    "tiled": _tiled,
+}
 
 
 class EmulatedGfx950(Gfx950):

@@ -1,18 +1,17 @@
 """The conformance suite on each family of kernels, at sizes that the emulator can afford."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends.gfx950.planner import TILINGS
-from mxfp4._backends.gfx950.plans import FusedPlan
+from mxfp4._backends.gfx950.plans import FusedPlan, TiledPlan
 from tests.backends.conformance import test_accuracy as accuracy
+from tests.backends.conformance import test_fp8 as fp8
 from tests.backends.conformance import test_known_faults as known_faults
 from tests.backends.conformance import test_leaderboard as leaderboard
 from tests.backends.conformance import test_linear as linear
 from tests.backends.conformance import test_quantize as quantize
+from tests.backends.conformance import test_rotation as rotation
 from tests.support import (
     CONTRACT,
     FLOATS,
@@ -35,10 +34,10 @@ FAMILIES = {
         {"gemm_fused"},
     ),
     "split": (
-        lambda plans: FusedPlan(32, 4, 2, 2, 1, splits=2, raster_group=2),
+        lambda plans: FusedPlan(16, 4, 2, 2, 1, splits=2, raster_group=2),
         {"gemm_fused", "sum_splits"},
     ),
-    "tiled": (lambda plans: replace(TILINGS[0], raster_group=2), {"quantize", "gemm_tiled"}),
+    "tiled": (lambda plans: TiledPlan(1, 2, 2, 1, raster_group=2), {"quantize", "gemm_tiled"}),
 }
 
 
@@ -86,6 +85,7 @@ QUANTIZER_CASES = cases(
     ),
     *((quantize.test_ties_go_to_even, dtype) for dtype in FLOATS),
     (quantize.test_even_element_is_the_low_nibble,),
+    (rotation.test_quantising_gives_the_specified_bytes, FP16, "even"),
     (quantize.test_rules_differ_at_six_and_a_half,),
     (quantize.test_zeros_keep_their_sign_and_get_scale_zero,),
     *(
@@ -153,7 +153,9 @@ def test_each_rule_from_the_subnormals_up(family, rule):
 @pytest.mark.parametrize(
     "plan",
     [
-        *(replace(tiling, raster_group=2) for tiling in TILINGS),
+        TiledPlan(2, 2, 2, 2, raster_group=2),
+        TiledPlan(1, 4, 8, 2, raster_group=2),
+        TiledPlan(1, 4, 5, 1),  # whose copies do not divide among the waves
         FusedPlan(8, 4, 1, 1, 1, raster_group=3),  # five rounds, with waves that only quantise
         FusedPlan(16, 8, 3, 2, 1, splits=2),  # two rounds
         FusedPlan(64, 8, 8, 1, 1, splits=5),
@@ -169,13 +171,43 @@ def test_other_tilings(install, hip, plan):
     assert plan.workgroups(m, n) in [launch.workgroups for launch in hip.launches]
 
 
-@pytest.mark.parametrize("activations", ["fp8", "unquantized"])
-def test_other_activations_go_to_the_next_back_end(install, hip, activations):
-    install()
-    x, weight = TARGET.randn(3, 64), mxfp4.quantize(torch.randn(8, 64), backend="reference")
-    result = TARGET.linear(x, weight, activations=activations)
-    assert_right(result, answer(x, weight, activations=activations))
-    assert not hip.launches
+@pytest.mark.parametrize("family", ["fused", "tiled"], indirect=True)
+@cases(
+    *((linear.test_ragged_shapes, 17, 63, 416, mode) for mode in ("fp8", "unquantized")),
+    *(
+        (accuracy.test_contract, case, "unquantized", 5, 40, 800)
+        for case in ("wide-both", "largest-x", "largest-w")
+    ),
+    *((accuracy.test_unquantized_activations_are_not_rounded, dtype) for dtype in FLOATS),
+    (accuracy.test_unquantized_infinity_stays_infinite, FP16),
+    (known_faults.test_scales_surrounded_by_nan, 5, 21, 96, "unquantized"),
+    (fp8.test_fp8_rounds_once_with_ties_to_even, BF16, 7),
+    (fp8.test_fp8_scale_doubles_just_above_448, FP32, 7),
+    (rotation.test_a_rotated_weight_rotates_x, "mxfp4", BF16, (1, 48, 96)),
+    (rotation.test_float16_does_not_overflow,),
+)
+def test_other_modes_and_the_rotation(family, call):
+    call[0](TARGET, *call[1:])
+
+
+@pytest.mark.parametrize("family", ["fused", "tiled"], indirect=True)
+def test_w4a16_keeps_float16_beside_weights_of_any_scale(family):
+    """Each token has one value, from float16's subnormals up, and each feature has one scale."""
+    values = torch.randn(32) * 2.0 ** torch.linspace(-22, 13, 32)
+    scales = torch.cat([torch.arange(32, 232, 8), torch.tensor([255])]).to(torch.uint8)[:, None]
+    weight = mxfp4.MXFP4Tensor(torch.randint(256, (len(scales), 16), dtype=torch.uint8), scales)
+    x = values.half().diag()
+    result = TARGET.linear(x, weight, activations="unquantized", out_dtype=FP32)
+    expected = answer(x, weight, activations="unquantized")
+    torch.testing.assert_close(result.double(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", ["fused", "tiled"], indirect=True)
+def test_w4a8_from_the_subnormals_up(family):
+    x = (torch.randn(32, 32) * 2.0 ** torch.arange(-134, -102)[:, None]).bfloat16()
+    weight = mxfp4.pack(mxfp4.quantize(torch.eye(32) * 2.0**100, backend="reference"))
+    result = TARGET.linear(x, weight, activations="fp8", out_dtype=FP32)
+    assert torch.equal(result.double(), answer(x, weight, activations="fp8"))
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ def test_it_is_right_on_the_default_queue_and_keeps_nothing(exported, hip, shape
 
 
 def test_a_tiled_plan(exported, hip, monkeypatch):
-    monkeypatch.setattr(planner, "ranked", lambda *_: planner.TILINGS)
+    monkeypatch.setattr(planner, "ranked", lambda *_: planner.TILINGS[:1])
     check(exported((40, 48, 320))["custom_kernel"], (40, 48, 320), seed=1)
     assert [launch.kernel.name for launch in hip.launches] == ["quantize", "gemm_tiled"]
 

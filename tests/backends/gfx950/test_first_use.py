@@ -5,11 +5,12 @@ import torch
 
 import mxfp4
 from mxfp4._backends import first_use
+from mxfp4._backends.first_use import Subject
 from mxfp4._core.errors import BuildError
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._runtime import hip_clang
 from tests.backends.gfx950.hip_double import Status
-from tests.support import answer, assert_right, assert_same_bytes
+from tests.support import ALL_MODES, answer, assert_right, assert_same_bytes
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -40,12 +41,30 @@ def test_it_runs_every_kernel_once_and_leaves_random_numbers_alone(install, hip,
     assert len(hip.launches) == 1
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("has_picks", [False, True])
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_each_modes_kernels_are_tried_and_pass(install, hip, mode, has_picks):
+    assert not list(install().faults(Subject(torch.device("cpu"), mode, has_picks)))
+    names = {launch.kernel.name for launch in hip.launches}
+    own = {"sort_picks", "sum_picks"} if has_picks else {"sum_splits"}
+    assert names == {"quantize", "gemm_fused", "gemm_tiled", *own}
+
+
+def test_a_wrong_w4a16_kernel_leaves_w4a4_in_use(install, hip, product, edit_kernels):
+    edit_kernels("formats.hpp", "u8(scales >> 8 * byte)", "u8(scales)")
+    install(checks_itself=True)
+    with pytest.raises(RuntimeError, match="in mode 'unquantized'"):
+        product(activations="unquantized", backend="gfx950")
+    product(backend="gfx950")
+
+
 @pytest.mark.parametrize(
     ("edit", "report"),
     [
         (("quantizer.hpp", "x[0], x[1]", "x[1], x[0]"), r"quantiser got \d+ of 256"),
         (("quantizer.hpp", "kLeastSafeScale = 3", "kLeastSafeScale = 0"), "quantiser got"),
-        (("mfma.hpp", "0, weight.scale, 0", "0, weight.scale - 1, 0"), "the fused kernel at"),
+        (("formats.hpp", "kByte, w.scales,", "kByte, w.scales - 1,"), "the fused kernel at"),
         (("shuffled.hpp", "kBlocks % kBlocksPerKTile == 0", "true"), "outputs are NaN"),
         (("sum_splits.hip", "total += parts", "total -= parts"), "split K .* relative error"),
     ],

@@ -14,7 +14,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends.gfx950 import build
-from mxfp4._backends.gfx950.plans import quantize_program
+from mxfp4._backends.gfx950.launches import quantize_program
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime import hip_clang, hip_runtime
 from tests.backends.gfx950.emulator import Kernel

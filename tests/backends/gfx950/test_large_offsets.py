@@ -4,13 +4,12 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends.gfx950.planner import TILINGS
-from mxfp4._backends.gfx950.plans import FusedPlan
+from mxfp4._backends.gfx950.plans import FusedPlan, TiledPlan
 from mxfp4._core.layouts import SHUFFLED
 from tests.support import answer, assert_right, assert_same_bytes
 
 # Tiles are dealt to dies in runs, so if their number is a multiple of 8, the last is dealt last.
-PLANS = {"fused": FusedPlan(32, 8, 1, 2, 1), "tiled": TILINGS[0]}
+PLANS = {"fused": FusedPlan(32, 8, 1, 2, 1), "tiled": TiledPlan(1, 4, 4, 1)}
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,8 @@ import torch
 import mxfp4
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.gfx950 import Gpu
-from mxfp4._backends.gfx950.plans import FusedPlan, quantize_program
+from mxfp4._backends.gfx950.launches import quantize_program
+from mxfp4._backends.gfx950.plans import FusedPlan
 from mxfp4._core.errors import BuildError
 from mxfp4._runtime import hip_clang
 from mxfp4._runtime.hip_runtime import Function

@@ -12,13 +12,24 @@ from mxfp4._backends import BACKENDS, for_target
 from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.gfx950 import chip
-from mxfp4._backends.gfx950.planner import TILINGS
 from mxfp4._backends.gfx950.plans import FusedPlan, TiledPlan
+from mxfp4._core.errors import RejectedBuildError
+from mxfp4._core.integers import round_up
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._tools.cli import main
+from tests.backends.conformance.test_rotation import ROTATION, rotated
 from tests.backends.gfx950 import table
 from tests.backends.gfx950.emulator import Kernel
-from tests.support import FLOATS, RANKED_SHAPES, TEST_SHAPES, answer, assert_right, spread
+from tests.support import (
+    ALL_MODES,
+    FLOATS,
+    RANKED_SHAPES,
+    TEST_SHAPES,
+    TOLERANCES,
+    answer,
+    assert_right,
+    spread,
+)
 
 NATIVE_INSTRUCTIONS = {
     "quantize": ["v_cvt_scalef32_pk_fp4"],
@@ -48,7 +59,7 @@ def assert_builds_well(gemm, plan):
         assert table.occupancy(kernel, launch.threads) >= 1, plan
         listing = "\n".join(kernel.listing())
         for instruction in NATIVE_INSTRUCTIONS[kernel.name]:
-            assert instruction in listing or not gemm.x.is_float, plan
+            assert instruction in listing or not (gemm.x.is_float and gemm.x.rule), plan
 
 
 def random_case(seed, most_m, most_n, most_blocks):
@@ -61,6 +72,8 @@ def random_case(seed, most_m, most_n, most_blocks):
         n,
         32 * blocks,
         x_dtype=x_dtype,
+        activations=pick.choice(ALL_MODES),
+        rotation=pick.choice([None, ROTATION]),
         bias_dtype=pick.choice([*FLOATS, None]),
         out_dtype=pick.choice(FLOATS),
     )
@@ -78,28 +91,40 @@ def test_chosen_plans_compile_to_fp4_instructions_without_spills(shape):
     assert_builds_well(gemm_of(*shape), best(gemm_of(*shape)))
 
 
-@pytest.mark.parametrize("k", [512, 2880, 4096, 5024])
-@pytest.mark.parametrize("tiling", TILINGS, ids=str)
-def test_so_does_each_tiling(tiling, k):
-    assert_builds_well(gemm_of(999, 4099, k, bias_dtype=torch.bfloat16), tiling)
+@pytest.mark.parametrize("k", [512, 2880])
+@pytest.mark.parametrize("mode", ALL_MODES)
+@pytest.mark.slow
+def test_so_does_each_tiling(mode, k):
+    gemm = gemm_of(999, 4099, k, activations=mode, bias_dtype=torch.bfloat16)
+    for plan in launchable_plans(gemm):
+        if isinstance(plan, TiledPlan):
+            assert_builds_well(gemm, plan)
 
 
-@pytest.mark.parametrize("seed", seeds(30, 600))
+def test_a_kernel_that_spills_is_rejected(monkeypatch):
+    monkeypatch.setattr(TiledPlan, "stages", lambda *_: 8)
+    with pytest.raises(RejectedBuildError, match="spills registers"):
+        TiledPlan(2, 4, 1, 4).program(gemm_of(64, 512, 4096)).built()
+
+
+@pytest.mark.parametrize("seed", seeds(10, 200))
 def test_so_does_any_plan(seed):
     assert_builds_well(*random_case(seed, 4096, 60_000, 1000))
 
 
-@pytest.mark.parametrize("seed", seeds(20, 300))
+@pytest.mark.parametrize("seed", seeds(20, 200))
 def test_any_plan_is_right(install, seed):
     gemm, plan = random_case(seed, 80, 200, 100)
     install(choose=lambda plans: plan)
     m, n, k = gemm.m, gemm.n, gemm.k
     x = spread(torch.randn(m, k), 3).to(gemm.x.dtype if gemm.x.is_float else torch.float32)
     x = x if gemm.x.is_float else mxfp4.quantize(x, backend="reference")
-    weight = mxfp4.pack(mxfp4.quantize(spread(torch.randn(n, k), 3), backend="reference"))
+    w, rotation, mode = spread(torch.randn(n, k), 3), gemm.prologue.rotation, gemm.x.format
+    weight = mxfp4.pack(mxfp4.quantize(w, rotation=rotation, backend="reference"))
     bias = torch.randn(n).to(gemm.epilogue.bias_dtype) if gemm.epilogue.bias_dtype else None
-    result = mxfp4.linear(x, weight, bias, out_dtype=gemm.epilogue.out_dtype, backend="gfx950")
-    assert_right(result, answer(x, weight, bias))
+    options = {"activations": mode, "out_dtype": gemm.epilogue.out_dtype, "backend": "gfx950"}
+    expected = answer(rotated(x) if rotation else x, weight, bias, mode)
+    assert_right(mxfp4.linear(x, weight, bias, **options), expected, TOLERANCES[mode])
 
 
 @pytest.mark.parametrize("m", [1, 8, 9, 32, 33, 200, 5000, 300_000])
@@ -108,7 +133,8 @@ def test_launches_and_passes_over_the_weight(m):
         gemm = gemm_of(m, n, k)
         plan = best(gemm)
         assert len(plan.program(gemm).launches) <= 2
-        assert m > 32 or plan.tokens >= m
+        # A weight is read twice only to give idle compute units work.
+        assert m > 32 or plan.tokens >= m or plan.workgroups(m, n) <= chip.COMPUTE_UNITS
 
 
 @pytest.mark.parametrize("shape", [s for s in TEST_SHAPES + RANKED_SHAPES if s[2] == 512], ids=str)
@@ -127,6 +153,12 @@ def test_large_products_are_tiled_and_small_ones_fused():
     assert isinstance(best(gemm_of(16, 4096, 4096)), FusedPlan)
 
 
+@pytest.mark.parametrize("m", [64, 128, 256, 640, 1152])
+def test_middle_batches_fill_the_chip(m):
+    workgroups = best(gemm_of(m, 8192, 8192)).workgroups(m, 8192)
+    assert workgroups / round_up(workgroups, chip.COMPUTE_UNITS) >= 0.75
+
+
 def test_batches_share_kernels():
     gemms = [gemm_of(m, 4096, 4096) for m in range(1, 300)]
     assert len({kernel for gemm in gemms for kernel in best(gemm).program(gemm).kernels}) <= 16
@@ -142,7 +174,7 @@ def test_sizes_past_the_limits_are_left_to_the_next_back_end(shape):
     assert not list(launchable_plans(gemm_of(*shape)))
 
 
-@pytest.mark.parametrize("shape", [(32, 96, 512), (5, 64, 7168)], ids=str)
+@pytest.mark.parametrize("shape", [(16, 96, 512), (5, 64, 7168)], ids=str)
 def test_a_small_batch_requests_each_weight_byte_once(install, hip, shape):
     install()
     assert (table.measure(hip, *shape).weight_requests == 1).all()

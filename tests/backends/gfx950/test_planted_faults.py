@@ -8,29 +8,28 @@ import torch
 import mxfp4
 from mxfp4._backends import gpu
 from mxfp4._backends.entry import as_rows
-from mxfp4._backends.gfx950.planner import TILINGS
-from mxfp4._backends.gfx950.plans import FusedPlan
+from mxfp4._backends.gfx950.plans import FusedPlan, TiledPlan
 from tests.backends.gfx950.emulator import faults
 
-FUSED, TILED = FusedPlan(8, 4, 2, 1, 1), TILINGS[0]
+FUSED, TILED = FusedPlan(8, 4, 2, 1, 1), TiledPlan(1, 4, 8, 1)
 # The plan, the file, the edit, and the fault.
 MISTAKES = {
     "stores are not masked": (
         FUSED,
-        ("output.hpp", "token < operands.x.tokens && ", ""),
+        ("gemm_fused.hip", "if (token >= work.count) return;", ""),
         faults.OutOfBounds,
     ),
     "loads are not masked": (
         FUSED,
-        ("quantizer.hpp", "token < tokens_ && ", ""),
+        ("vectors.hpp", "row_exists & ", ""),
         faults.OutOfBounds,
     ),
     "scales are not stored": (
         FUSED,
         (
             "gemm_fused.hip",
-            "    shared.scales[place",
-            "    if (place.vector < 4) shared.scales[place",
+            "if (Format::kHasScales) shared",
+            "if (place.vector < 4) shared",
         ),
         faults.UnwrittenLds,
     ),
@@ -39,15 +38,18 @@ MISTAKES = {
         ("gemm_fused.hip", "shared[stage]", "shared[0]"),
         faults.MissingBarrier,
     ),
-    "no barrier before the last k-tile": (
+    "no barrier before the sixth step": (
         TILED,
-        ("gemm_tiled.hip", "    barrier();", "    if (!is_last) barrier();"),
-        faults.MissingBarrier,
+        (
+            "gemm_tiled.hip",
+            "barrier_without_waiting();",
+            "if (kStep != 5) barrier_without_waiting();",
+        ),
+        (faults.MissingBarrier, faults.MissingWait),
     ),
     "the barrier comes before the wait": (
         TILED,
-        ("builtins.hpp", '__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");', ""),
-        ("gemm_tiled.hip", "await_copies();", ""),
+        ("gemm_tiled.hip", "need_now(codes_[kStep % kStages][kFeatureMfmas - 1]);", ""),
         (faults.MissingBarrier, faults.MissingWait),
     ),
     "MFMAs may sink into the stores": (

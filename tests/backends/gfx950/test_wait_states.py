@@ -135,7 +135,7 @@ def test_a_sum_may_move_along_a_chain_but_not_be_read_early():
 
 
 def test_what_is_not_modelled_is_refused():
-    for kernel in build("s_setpc_b64 s[4:5]", "v_mfma_f32_16x16x4_f32 v[0:3], v4, v5, 0"):
+    for kernel in build("s_setpc_b64 s[4:5]", "v_mfma_f32_4x4x1_16b_f32 v[0:3], v4, v5, 0"):
         with pytest.raises(faults.Unsupported):
             wait_states.check(kernel)
 

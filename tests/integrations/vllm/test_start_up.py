@@ -73,16 +73,14 @@ def test_one_line_says_what_runs_on_what(checkpoint, log):
     assert line.endswith(f"up to {MAX_TOKENS} tokens.")
 
 
-@pytest.mark.parametrize(
-    ("mode", "dense"), [("mxfp4", "gfx950"), ("fp8", "triton"), ("unquantized", "triton")]
-)
-def test_the_line_names_the_back_end_of_each_mode(checkpoint, log, monkeypatch, mode, dense):
+@pytest.mark.parametrize("mode", ["mxfp4", "fp8", "unquantized"])
+def test_the_line_names_the_back_end_of_each_mode(checkpoint, log, monkeypatch, mode):
     monkeypatch.setattr(engine, "warm_up", mock.Mock())
     backends = [Gfx950("gfx950"), Triton("gfx950")]
     monkeypatch.setattr(planning, "candidates", lambda name, device: list(backends))
     load(checkpoint("qwen"), additional_config={"mxfp4": {"activations": mode}})
     found = re.findall(r"(\w+) layers \(.*?\) on the (\w+) back end", log[0].getMessage())
-    assert found == [("dense", dense), ("expert", "triton")]
+    assert found == [("dense", "gfx950"), ("expert", "gfx950")]
 
 
 @pytest.mark.parametrize("has_native", [False, True])

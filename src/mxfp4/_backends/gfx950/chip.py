@@ -6,16 +6,16 @@ HBM_BYTES_PER_US = 8e6
 
 # Of one compute unit:
 LDS_BYTES = 160 * 1024
-LOAD_BYTES_PER_CYCLE = 64
 SIMDS = 4
 
 # Of one SIMD:
 LANES = 64
 VECTOR_INSTRUCTION_CYCLES = 4
-MFMA_CYCLES = 16  # for 16 by 16 by 128 in FP4, which makes 10.1 PFLOP/s
+REGISTERS = 512  # for each lane, half of them for sums alone
 
 MFMA_ROWS = 16
 PAIR_ROWS = 32  # two MFMA tiles, whose scales are interleaved
+K_BLOCK = 128
 K_TILE = 256
 VECTOR_VALUES = 8  # what a lane quantises at a time
 # The codes and scales of one k-tile of one row.

@@ -108,6 +108,11 @@ def _record(entry: dict[str, Any], version: int) -> Record:
     return record
 
 
+def _is_own_plan(record: Record) -> bool:
+    """Version 2 gave gfx950 an empty plan in the modes that it then left to Triton."""
+    return record.backend != "gfx950" or bool(record.plan)
+
+
 def read(path: Path) -> Records:
     """A missing file has no records."""
     try:
@@ -120,7 +125,8 @@ def read(path: Path) -> Records:
                 f"reads versions up to {_VERSION}"
             )
         devices = document["devices"].items()
-        return {name: [_record(entry, version) for entry in found] for name, found in devices}
+        records = {name: [_record(entry, version) for entry in found] for name, found in devices}
+        return {name: list(filter(_is_own_plan, found)) for name, found in records.items()}
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:

@@ -8,6 +8,7 @@
 It knows nothing of mxfp4. Where hardware would go on with a wrong value, it raises a Fault. It
 models neither time, nor wait states between instructions, nor the matrix unit's inner rounding.
 
+    banks.py                                        LDS bank conflicts in a finished launch
     kernel.py, syntax.py                            code object -> instructions
     dispatch.py                                     the grid, barriers, and the loop
     wave.py, counters.py, memory.py, lds.py         state, and the guards on it

@@ -14,6 +14,7 @@ LDS_BYTES = 160 * 1024
 _MOST_THREADS = 1024
 _MOST_WAVE_INSTRUCTIONS = 500_000
 _ARGUMENT_ALIGNMENT = 16
+_PRELOAD_PROLOGUE_BYTES = 256
 
 
 def run(kernel, grid, threads, arguments, memory, *, dynamic_lds=0, only=None):
@@ -36,7 +37,7 @@ def run(kernel, grid, threads, arguments, memory, *, dynamic_lds=0, only=None):
             lds = Lds(lds_bytes)
             waves = [Wave(number, kernel, memory, lds) for number in range(-(-threads // LANES))]
             for wave in waves:
-                _initialise(wave, place, threads, arguments_address)
+                _initialise(wave, place, threads, arguments_address, arguments)
             _run_workgroup(waves, lds, place)
             executed += sum(wave.executed for wave in waves)
     return executed
@@ -53,11 +54,15 @@ def _check_launch(kernel, grid, threads, arguments, lds_bytes):
         raise BadLaunch(f"{lds_bytes} bytes of LDS, where {LDS_BYTES} is the most")
 
 
-def _initialise(wave, place, threads, arguments_address):
-    """A kernel that asks for preloaded arguments starts at its prologue, which loads them."""
+def _initialise(wave, place, threads, arguments_address, arguments):
+    """Preloaded arguments follow their address. The prologue that would load them is skipped."""
     kernel, thread_numbers = wave.kernel, wave.number * LANES + LANE_NUMBERS
     if (first := kernel.arguments_sgpr) is not None:
         wave.set_scalar(Operand(range(first, first + 2)), arguments_address)
+    if words := kernel.preloaded_words:
+        wave.pc += _PRELOAD_PROLOGUE_BYTES
+        for register, word in enumerate(words, kernel.user_sgprs - len(words)):
+            wave.sgprs[register] = int.from_bytes(arguments[4 * word : 4 * word + 4], "little")
     for register, axis in enumerate(kernel.workgroup_axes, kernel.user_sgprs):
         wave.sgprs[register] = place[axis]
     wave.vgprs[FIRST_VGPR] = thread_numbers

@@ -13,8 +13,9 @@ from .faults import BadLaunch, OutOfBounds, Unsupported
 _MACHINE_BITS, _GFX950 = 0xFF, 0x4F  # in the ELF header's flags
 _METADATA_NOTE = 32
 _LONGEST_INSTRUCTION = 16
-# LDS, scratch, entry offset, the resource words 3, 1 and 2, and the code's properties.
-_DESCRIPTOR = struct.Struct("<II8xq20xIIIH")
+# LDS, scratch, entry offset, the resource words 3, 1 and 2, the code's properties, and what
+# is preloaded.
+_DESCRIPTOR = struct.Struct("<II8xq20xIIIHH")
 # The user SGPRs that precede the arguments' address, by the property bit that enables each.
 _EARLIER_USER_SGPRS = {0: 4, 1: 2, 2: 2}
 _WANTS_ARGUMENTS_BIT = 3
@@ -65,7 +66,10 @@ class Kernel:
         self._read_descriptor(symbol["st_value"], _DESCRIPTOR.unpack_from(code_object, offset))
 
     def _read_descriptor(self, address, fields):
-        self.lds_bytes, self.scratch_bytes, entry_offset, rsrc3, rsrc1, rsrc2, properties = fields
+        self.lds_bytes, self.scratch_bytes, entry_offset, *fields = fields
+        rsrc3, rsrc1, rsrc2, properties, preload = fields
+        first_word = _bits(preload, 7, 9)
+        self.preloaded_words = range(first_word, first_word + _bits(preload, 0, 7))
         self.entry = address + entry_offset
 
         # One file of registers holds the VGPRs, and after them the AGPRs.

@@ -31,13 +31,15 @@ class Lds:
     def __init__(self, size):
         self._bytes = np.zeros(size, np.uint8)
         self._written = np.zeros(size, bool)
-        self._readers, self._writers = np.zeros((2, size), np.uint16)  # a bit for each wave
+        # A bit for each wave.
+        self._readers, self._writers, self._adders = np.zeros((3, size), np.uint16)
         self._copies_in_flight = np.zeros(size, np.uint8)
 
     def read(self, wave, addresses, size):
         """Bytes [lanes, size], and the access for the wave's counters."""
         places = self._places(addresses, size)
-        self._check_no_other(self._writers[places], wave, "reads what another wave wrote")
+        changers = self._writers[places] | self._adders[places]
+        self._check_no_other(changers, wave, "reads what another wave wrote")
         self._check_copied(places)
         if not self._written[places].all():
             raise UnwrittenLds(f"LDS byte {places[~self._written[places]][0]} was never written")
@@ -48,7 +50,8 @@ class Lds:
     def write(self, wave, addresses, data, is_copy=False):
         """A copy from global memory, unlike a `ds_write`, is not in order with the wave's reads."""
         places = self._places(addresses, data.shape[1])
-        self._check_no_other(self._readers[places], wave, "overwrites what another wave read")
+        users = self._readers[places] | self._adders[places]
+        self._check_no_other(users, wave, "overwrites what another wave read")
         # Waves that hold the same value may all store it.
         changed = places[self._bytes[places] != data]
         self._check_no_other(self._writers[changed], wave, "overwrites what another wave wrote")
@@ -63,8 +66,24 @@ class Lds:
         access.record()
         return access
 
+    def add(self, wave, addresses, amounts):
+        """Atomic, so it races only with plain accesses. Returns the old words, and the access."""
+        places = self._places(addresses, 4)
+        self._check_no_other(self._readers[places], wave, "adds to what another wave read")
+        self._check_no_other(self._writers[places], wave, "adds to what another wave wrote")
+        if not self._written[places].all():
+            raise UnwrittenLds("an addition to LDS that was never written")
+        old = np.empty(len(places), np.uint32)
+        for lane in reversed(range(len(places))):  # no order is promised
+            word = self._bytes[places[lane, 0] :][:4].view(np.uint32)
+            old[lane] = word[0]
+            word += amounts[lane]
+        access = Access(self._adders, 1 << wave, places)
+        access.record()
+        return old, access
+
     def pass_barrier(self, accesses_in_flight):
-        self._readers[:] = self._writers[:] = 0
+        self._readers[:] = self._writers[:] = self._adders[:] = 0
         for access in accesses_in_flight:
             access.record()
 

@@ -24,6 +24,7 @@ class Memory:
     def __init__(self):
         self._regions = []
         self.bytes_loaded = self.bytes_stored = 0
+        self.lds_reads = set()  # each pattern of them, for banks.py
 
     def map(self, array):
         """Lets kernels read and write the array. Returns its address."""

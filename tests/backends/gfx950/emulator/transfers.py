@@ -191,6 +191,7 @@ def _lds_read(wave, instruction):
     destination, address = instruction.operands
     size = _size(instruction, _LDS_READS)
     addresses, count = _lds_addresses(wave, instruction, address, size)
+    wave.memory.lds_reads.add((size, wave.active.tobytes(), addresses.tobytes()))
     data, access = wave.lds.read(wave.number, addresses, size)
     _receive(wave, destination, data.reshape(-1, count * size), wave.counters.lds, access)
 
@@ -203,6 +204,18 @@ def _lds_write(wave, instruction):
     data = np.hstack([_bytes_to_send(wave, instruction, source, size) for source in sources])
     access = wave.lds.write(wave.number, addresses, data.reshape(-1, size))
     wave.counters.start(wave.counters.lds, lds_access=access)
+
+
+@opcode("ds_add_u32", "ds_add_rtn_u32", modifiers=("offset",))
+def _lds_add(wave, instruction):
+    """AMD's pseudocode: `tmp = MEM[addr].u32; MEM[addr].u32 += DATA.u32; RETURN_DATA.u32 = tmp`."""
+    *destination, address, amount = instruction.operands
+    addresses = wave.vector(address)[wave.active] + _offset(instruction)
+    old, access = wave.lds.add(wave.number, addresses, wave.vector(amount)[wave.active])
+    if destination:
+        _receive(wave, *destination, old[:, None].view(np.uint8), wave.counters.lds, access)
+    else:
+        wave.counters.start(wave.counters.lds, lds_access=access)
 
 
 @opcode("ds_bpermute_b32", modifiers=("offset",))

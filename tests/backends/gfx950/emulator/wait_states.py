@@ -31,6 +31,7 @@ class Step(NamedTuple):
     roles: dict[str, frozenset]  # of its registers
     wait_states: int = 1
     passes: int = 0  # of an MFMA, at four cycles each
+    latency: int = 0  # until its result can be used
 
 
 class Rule(NamedTuple):
@@ -43,7 +44,12 @@ def _until_accumulated(first, second):
     """A sum is forwarded only whole, and only along a chain of one kind of MFMA."""
     is_chain = (first.opcode, first.passes) == (second.opcode, second.passes)
     is_whole = first.roles["MFMA result"] == second.roles["MFMA accumulator"]
-    return 0 if is_chain and is_whole else first.passes + 2
+    return 0 if is_chain and is_whole else first.latency - 2
+
+
+def _until_accumulator_is_read(first, _):
+    """Only XDL instructions read it late."""
+    return 0 if first.opcode.endswith("_f32") else first.passes - 1
 
 
 RULES = (
@@ -67,10 +73,10 @@ RULES = (
     Rule("wide store's data, by SGPR offset", "VALU vector result", 1),
     Rule("SALU result", "implicit M0", 1),
     Rule("mode written", "mode used", 2),
-    Rule("MFMA result", "MFMA factor", lambda first, _: first.passes + 4),
-    Rule("MFMA result", "vector operand", lambda first, _: first.passes + 4),
+    Rule("MFMA result", "MFMA factor", lambda first, _: first.latency),
+    Rule("MFMA result", "vector operand", lambda first, _: first.latency),
     Rule("MFMA result", "MFMA accumulator", _until_accumulated),
-    Rule("MFMA accumulator", "vector destination", lambda first, _: first.passes - 1),
+    Rule("MFMA accumulator", "vector destination", _until_accumulator_is_read),
 )
 
 _LONGEST_FIXED_WAIT = 5
@@ -78,7 +84,7 @@ _EXEC, _VCC = frozenset({EXEC, EXEC + 1}), frozenset({VCC, VCC + 1})
 _TWO_DESTINATIONS = re.compile(r"_co_|v_div_scale|v_mad_[ui]64|swap")
 _READS_DESTINATION = re.compile(r"mac_|v_dot\dc|swap|v_writelane")
 _TRANSCENDENTAL = re.compile(r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_")
-_MFMA = re.compile(r"v_mfma_(?:scale_)?[fi]32_(16|32)x\1x\d+_(b?f16|i8|[bfp8_]{7}|f8f6f4)")
+_MFMA = re.compile(r"v_mfma_(?:scale_)?[fi]32_(16|32)x\1x\d+_(b?f16|i8|[bfp8_]{7}|f8f6f4|f32)")
 _FIRST_NARROW_FORMAT = 2  # in `cbsz` and `blgp`, after the two kinds of FP8
 _WORD_BYTES = 4
 _MOST_REPORTED = 10
@@ -148,8 +154,9 @@ def _mfma_step(instruction):
         raise Unsupported(f"the wait states of {instruction.opcode} are not modelled")
     passes = int(match[1]) // 4
     formats = (instruction.modifiers.get(name, 0) for name in ("cbsz", "blgp"))
-    if match[2] == "f8f6f4" and min(formats) < _FIRST_NARROW_FORMAT:
+    if match[2] == "f32" or (match[2] == "f8f6f4" and min(formats) < _FIRST_NARROW_FORMAT):
         passes *= 2
+    latency = passes + (2 if match[2] == "f32" else 4)  # the guide's SGEMM and XDL instructions
     result, a, b, accumulator, *scales = instruction.operands
     roles = {
         "MFMA result": _registers([result]),
@@ -158,7 +165,7 @@ def _mfma_step(instruction):
         "VALU source": _registers(scales),
         "EXEC of a lane move or MFMA": _EXEC,
     }
-    return Step(instruction.text, instruction.opcode, roles, passes=passes)
+    return Step(instruction.text, instruction.opcode, roles, passes=passes, latency=latency)
 
 
 def _store_roles(instruction):

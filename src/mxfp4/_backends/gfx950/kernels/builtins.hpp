@@ -1,13 +1,12 @@
 // Names for the compiler's builtins. This stands in for HIP's headers, so plain clang is enough.
 //
-// No instruction is written in assembly: only around its own builtins does clang add the wait
-// states that the hardware needs, and an emulator cannot tell when one is missing.
+// No instruction but `s_nop` is in assembly: only around its own builtins does clang add the wait
+// states and the waits for memory that the hardware needs, for whatever shape a user asks for.
 #pragma once
 
 #define DEVICE __attribute__((device, always_inline)) inline
 #define LDS __attribute__((shared))
-#define KERNEL(threads) \
-  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads)))
+#define INLINE __attribute__((always_inline))
 
 using u8 = unsigned char;
 using u16 = unsigned short;
@@ -31,6 +30,30 @@ constexpr u32 round_up(u32 a, u32 multiple) { return ceil_div(a, multiple) * mul
 constexpr u32 min(u32 a, u32 b) { return a < b ? a : b; }
 constexpr u32 max(u32 a, u32 b) { return a > b ? a : b; }
 
+template <u32 kValue>
+struct Index {
+  constexpr operator u32() const { return kValue; }
+};
+
+template <typename, u32... kValues>
+struct Indices {
+  template <typename Body>
+  static DEVICE void each(Body& body) {
+    (body(Index<kValues>()), ...);
+  }
+};
+
+// Calls `body` with 0, 1, ... kCount - 1, each of which it can use as a constant expression.
+template <u32 kCount, typename Body>
+DEVICE void unrolled(Body body) {
+  __make_integer_seq<Indices, u32, kCount>::each(body);
+}
+
+// A value that the whole wave reads, and this launch never writes. It is a scalar load.
+DEVICE u32 uniform_load(const u32* from) {
+  return *(const __attribute__((address_space(4))) u32*)(u64)from;
+}
+
 DEVICE u32 workgroup_index() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE u32 thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 DEVICE u32 lane_index() { return thread_index() % kLanes; }
@@ -44,7 +67,20 @@ DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
 
-// Waits for this wave's Buffer::copy_to_lds. Before clang 21 a fence does not.
+// For a wave that has itself waited for what it hands over. A fence would wait for every copy.
+DEVICE void barrier_without_waiting() {
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_barrier();
+  asm volatile("" ::: "memory");
+}
+
+// Orders one wave's own accesses to LDS, which the hardware does in turn anyway.
+DEVICE void wave_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_ACQ_REL, "wavefront", "local");
+  __builtin_amdgcn_wave_barrier();
+}
+
+// Waits for all of this wave's Buffer::copy_to_lds.
 DEVICE void await_copies() {
   constexpr int kOnlyVmcntZero = 0x0F70;
   __builtin_amdgcn_s_waitcnt(kOnlyVmcntZero);
@@ -55,10 +91,21 @@ DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 // Makes the compiler have a value ready here. It would put the work off until the first use.
 DEVICE void need_now(Floats4 value) { asm volatile("" ::"v"(value)); }
+DEVICE void need_now(Words4 value) { asm volatile("" ::"v"(value)); }
+// Likewise, in the accumulation registers.
+DEVICE void need_accumulator(Floats4 value) { asm volatile("" ::"a"(value)); }
 template <typename T, u32 kLength>
 DEVICE void need_now(const T (&values)[kLength]) {
 #pragma unroll
   for (u32 i = 0; i < kLength; ++i) need_now(values[i]);
+}
+
+// Lets the MFMAs before it finish. Where two paths meet, clang may count the wait states of the
+// longer one alone, so none must be owed at a branch.
+DEVICE void await_mfmas() {
+  keep_order();
+  asm volatile("s_nop 11");
+  keep_order();
 }
 
 // The same value, but the compiler no longer knows it, and so keeps it in a vector register.
@@ -67,12 +114,21 @@ DEVICE u32 opaque(u32 value) {
   return value;
 }
 
+// The value of the lane whose number differs from this one's by the bit kDistance, 1 or 2.
+template <u32 kDistance>
+DEVICE u32 from_quad_partner(u32 value) {
+  constexpr int kSwap = kDistance == 1 ? 0b10'11'00'01 : 0b01'00'11'10, kAll = 0xF;
+  return __builtin_amdgcn_update_dpp(0u, value, kSwap, kAll, kAll, true);
+}
+
 // The largest value among each four neighbouring lanes.
 DEVICE u32 quad_max(u32 value) {
-  constexpr int kSwapNeighbours = 0b10'11'00'01, kSwapPairs = 0b01'00'11'10, kAll = 0xF;
-  value = max(value, __builtin_amdgcn_update_dpp(0u, value, kSwapNeighbours, kAll, kAll, true));
-  return max(value, __builtin_amdgcn_update_dpp(0u, value, kSwapPairs, kAll, kAll, true));
+  value = max(value, from_quad_partner<1>(value));
+  return max(value, from_quad_partner<2>(value));
 }
+
+// A load's cache policy. `nt` keeps what is read only once from pushing out what is read again.
+constexpr int kCached = 0, kNonTemporal = 2;
 
 // clang 20 has this intrinsic, but no builtin for it.
 using LdsPointer = __attribute__((address_space(3))) void*;
@@ -87,24 +143,30 @@ class Buffer {
   // Past the end of every buffer, and far from wrapping around.
   static constexpr u32 kNowhere = 1u << 31;
 
+  Buffer() = default;
   // Should `bytes` end up in a vector register, every load would become a loop over its values.
   DEVICE Buffer(const u8* start, u32 bytes)
       : resource_(__builtin_amdgcn_make_buffer_rsrc(
             const_cast<u8*>(start), 0, __builtin_amdgcn_readfirstlane(bytes), kFormat)) {}
 
   DEVICE u32 byte(u32 at) const { return __builtin_amdgcn_raw_buffer_load_b8(resource_, at, 0, 0); }
-  DEVICE u32 word(u32 at) const {
-    return __builtin_amdgcn_raw_buffer_load_b32(resource_, at, 0, 0);
+  DEVICE u16 half(u32 at) const {
+    return __builtin_amdgcn_raw_buffer_load_b16(resource_, at, 0, 0);
   }
+  template <int kPolicy = kCached>
+  DEVICE u32 word(u32 at) const {
+    return __builtin_amdgcn_raw_buffer_load_b32(resource_, at, 0, kPolicy);
+  }
+  template <int kPolicy = kCached>
   DEVICE Words4 words4(u32 at) const {
-    return __builtin_amdgcn_raw_buffer_load_b128(resource_, at, 0, 0);
+    return __builtin_amdgcn_raw_buffer_load_b128(resource_, at, 0, kPolicy);
   }
 
-  // Starts copying one value for each lane, from `at` on, without passing through registers.
-  template <typename T>
-  DEVICE void copy_to_lds(u32 at, T (&to)[kLanes]) const {
-    const u32 lane_at = at + lane_index() * sizeof(T);
-    buffer_load_to_lds(resource_, (LdsPointer)to, sizeof(T), lane_at, 0, 0, 0);
+  // Starts copying 16 bytes a lane, without passing through registers. They land side by side.
+  // kSkip is added to both addresses, and is less than 4096.
+  template <u32 kSkip>
+  DEVICE void copy_to_lds(u32 at, Words4* to) const {
+    buffer_load_to_lds(resource_, (LdsPointer)to, sizeof(Words4), at, 0, kSkip, 0);
   }
 
  private:

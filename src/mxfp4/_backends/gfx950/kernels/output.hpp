@@ -1,58 +1,70 @@
-// The epilogue: adds the bias to a lane's four sums, converts them and stores them.
+// The epilogue: adds the bias to a lane's four sums, applies any gate, converts and stores.
 #pragma once
 
-#include "mfma.hpp"
+#include "formats.hpp"
 
 constexpr u32 kFeatures = SHAPE_N;
+constexpr Type kBias = Type::BIAS;
+// Gate and up features alternate, though a bias may hold all the gates' values and then the ups'.
+constexpr bool kGated = GATED, kBiasIsHalves = BIAS_IS_HALVES;
 // Partial sums are [split][token][kRowFloat4s], in float32.
 constexpr u32 kRowFloat4s = ceil_div(kFeatures, kLaneFeatures);
 
-template <Type kType>
-struct Element {
-  using type = float;
-};
-template <>
-struct Element<Type::kBf16> {
-  using type = __bf16;
-};
-template <>
-struct Element<Type::kFp16> {
-  using type = _Float16;
-};
-
-DEVICE bool in_output(const Operands& operands, u32 token, u32 feature) {
-  return token < operands.x.tokens && feature < kFeatures;
-}
-
 DEVICE Floats4& partial_sum(const Operands& operands, u32 split, u32 token, u32 feature) {
   const u64 row = u64(split) * operands.x.tokens + token;
-  return operands.partial_sums[row * kRowFloat4s + feature / kLaneFeatures];
+  return operands.buffers.partial_sums[row * kRowFloat4s + feature / kLaneFeatures];
 }
 
-template <Type kBias = Type::BIAS>
-DEVICE Floats4 bias_at(const Operands& operands, u32 feature) {
+DEVICE Floats4 bias_at(const Operands& operands, u32 expert, u32 feature) {
   Floats4 values = -0.0f;  // adding this changes nothing, so the compiler drops it
   if constexpr (kBias != Type::kNone) {
-    const auto* bias = reinterpret_cast<const Element<kBias>::type*>(operands.bias);
+    const auto* bias = reinterpret_cast<const Element<kBias>*>(operands.buffers.bias);
+    bias += u64(expert) * kFeatures;
 #pragma unroll
-    for (u32 i = 0; i < kLaneFeatures; ++i) values[i] = bias[min(feature + i, kFeatures - 1)];
+    for (u32 i = 0; i < kLaneFeatures; ++i) {
+      const u32 own = kFeatures % kLaneFeatures == 0 ? min(feature, kFeatures - kLaneFeatures) + i
+                                                     : min(feature + i, kFeatures - 1);
+      values[i] = bias[kBiasIsHalves ? i % 2 * (kFeatures / 2) + own / 2 : own];
+    }
   }
   return values;
 }
 
-DEVICE void store_output(const Operands& operands, u32 token, u32 feature, Floats4 sums) {
-  using Out = Element<Type::OUTPUT>::type;
-  constexpr bool kWholeFloat4s = kFeatures % kLaneFeatures == 0;
+// SwiGLU. The limit is applied with comparisons, since a minimum would swallow NaN.
+DEVICE Vector<float, 2> gated(const Gate& gate, Floats4 sums) {
+  constexpr float kLog2E = 1.442695041f;
+  const float limit = bit_cast<float>(gate.limit), slope = -kLog2E * bit_cast<float>(gate.alpha);
+  const auto one = [&](float g, float up) INLINE {
+    g = g > limit ? limit : g;
+    up = up > limit ? limit : up;
+    up = up < -limit ? -limit : up;
+    const float sigmoid = __builtin_amdgcn_rcpf(1 + __builtin_amdgcn_exp2f(slope * g));
+    return g * sigmoid * (up + bit_cast<float>(gate.up_offset));
+  };
+  return {one(sums[0], sums[1]), one(sums[2], sums[3])};
+}
 
-  if (!in_output(operands, token, feature)) return;
+// If it kWritesThrough, with `sc0 sc1`, the end of a short kernel finds nothing to flush from L2.
+template <bool kWritesThrough = false>
+DEVICE void store_output(const Operands& operands, u32 row, u32 feature, Floats4 sums) {
+  using Out = Element<Type::OUTPUT>;
+  if (feature >= kFeatures) return;
+  Out* out = reinterpret_cast<Out*>(operands.out);
+  if constexpr (kGated) {
+    const auto values = __builtin_convertvector(gated(operands.gate, sums), Vector<Out, 2>);
+    *reinterpret_cast<Vector<Out, 2>*>(out + u64(row) * (kFeatures / 2) + feature / 2) = values;
+    return;
+  }
   auto values = __builtin_convertvector(sums, Vector<Out, kLaneFeatures>);
-  Out* to = reinterpret_cast<Out*>(operands.out) + u64(token) * kFeatures + feature;
-  if constexpr (kWholeFloat4s) {
-    *reinterpret_cast<decltype(values)*>(to) = values;
-  } else {
+  Out* to = out + u64(row) * kFeatures + feature;
+  if constexpr (kFeatures % kLaneFeatures) {
 #pragma unroll
     for (u32 i = 0; i < kLaneFeatures; ++i) {
       if (feature + i < kFeatures) to[i] = values[i];
     }
+  } else if constexpr (kWritesThrough && sizeof(values) == sizeof(u64)) {
+    __atomic_store_n(reinterpret_cast<u64*>(to), bit_cast<u64>(values), __ATOMIC_RELAXED);
+  } else {
+    *reinterpret_cast<decltype(values)*>(to) = values;
   }
 }

@@ -1,160 +1,118 @@
-// Quantises activations with the hardware's FP4 convert.
-//
-// A lane takes a vector: the 8 values that make one word of codes. Four neighbouring lanes have a
-// block, and half a wave has one k-tile of one token.
+// Quantises a block of activations to FP4 or FP8, with the hardware's scaled converts.
 #pragma once
 
-#include "shuffled.hpp"
-
-constexpr u32 kVectorValues = 8, kVectorWords = kVectorValues / 2;
-constexpr u32 kVectorsPerBlock = kBlockValues / kVectorValues;
-constexpr u32 kVectorsPerKTile = kBlocksPerKTile * kVectorsPerBlock;
+#include "vectors.hpp"
 
 constexpr u32 kMantissaBits = 23;
 constexpr u32 kMagnitudeBits = 0x7FFFFFFF, kInfinityBits = 0x7F800000;
-constexpr u32 kLargestE2m1Exponent = 2;
 constexpr u32 kNanScale = 255;
 
-struct QuantizedVector {
-  u32 codes;
-  u32 scale;
+// A scaled convert takes a float's power of two, and ignores its mantissa.
+DEVICE float convert_scale(u32 scale) { return bit_cast<float>(scale << kMantissaBits); }
+
+DEVICE Vector<__bf16, 2> bf16_pair(u32 word) { return bit_cast<Vector<__bf16, 2>>(word); }
+
+struct E2m1 {
+  using Codes = u32;
+  static constexpr u32 kLargestExponent = 2, kLeastScale = 0;
+  // From this scale up, a subnormal rounds to zero whether or not it is flushed first.
+  static constexpr u32 kLeastSafeScale = 3;
+
+  static DEVICE u32 carry(u32 rule_carry) { return rule_carry; }
+
+  static DEVICE Codes convert(VectorFloats x, float divisor) {
+    u32 codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, x[0], x[1], divisor, 0);
+    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[2], x[3], divisor, 1);
+    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[4], x[5], divisor, 2);
+    return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[6], x[7], divisor, 3);
+  }
+  static DEVICE Codes convert_bf16(Words4 x, float divisor) {
+    u32 codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(0, bf16_pair(x[0]), divisor, 0);
+    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(codes, bf16_pair(x[1]), divisor, 1);
+    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(codes, bf16_pair(x[2]), divisor, 2);
+    return __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(codes, bf16_pair(x[3]), divisor, 3);
+  }
 };
 
-// A scale byte, from the float32 bits of a finite block's largest magnitude. Adding `rule_carry`
-// carries into the exponent exactly when the rule doubles the scale.
-DEVICE u32 scale_for(u32 largest, u32 rule_carry) {
-  const u32 exponent = (largest + rule_carry) >> kMantissaBits;
-  return max(exponent, kLargestE2m1Exponent) - kLargestE2m1Exponent;
-}
+// The MFMA takes a scale for each block, so no pass over the whole token is needed.
+struct E4m3 {
+  using Codes = Vector<u32, 2>;
+  static constexpr u32 kLargestExponent = 8, kLeastScale = 1, kLeastSafeScale = 11;
 
-// The convert divides by a float's power of two, and ignores its mantissa.
-DEVICE float divisor_for(u32 scale) { return bit_cast<float>(scale << kMantissaBits); }
+  static DEVICE u32 carry(u32) { return 0x1FFFFF; }  // above 448, which is 1.75 * 2^8
 
-using VectorFloats = Vector<float, kVectorValues>;
+  static DEVICE Codes convert(VectorFloats x, float divisor) {
+    const auto word = [&](u32 i) INLINE {
+      const auto low = __builtin_amdgcn_cvt_scalef32_pk_fp8_f32(kNone, x[i], x[i + 1], divisor, 0);
+      return bit_cast<u32>(
+          __builtin_amdgcn_cvt_scalef32_pk_fp8_f32(low, x[i + 2], x[i + 3], divisor, 1));
+    };
+    return {word(0), word(4)};
+  }
+  static DEVICE Codes convert_bf16(Words4 x, float divisor) {
+    const auto word = [&](u32 i) INLINE {
+      const auto low =
+          __builtin_amdgcn_cvt_scalef32_pk_fp8_bf16(kNone, bf16_pair(x[i]), divisor, 0);
+      return bit_cast<u32>(
+          __builtin_amdgcn_cvt_scalef32_pk_fp8_bf16(low, bf16_pair(x[i + 1]), divisor, 1));
+    };
+    return {word(0), word(2)};
+  }
 
-DEVICE u32 convert(VectorFloats x, u32 scale) {
-  const float divisor = divisor_for(scale);
-  u32 codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(0, x[0], x[1], divisor, 0);
-  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[2], x[3], divisor, 1);
-  codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[4], x[5], divisor, 2);
-  return __builtin_amdgcn_cvt_scalef32_pk_fp4_f32(codes, x[6], x[7], divisor, 3);
-}
+ private:
+  static constexpr Vector<short, 2> kNone = {};
+};
 
+// As float32 bits. Compared as integers, magnitudes keep their order, and NaN wins.
 template <Type kType>
-struct InputVector;
-
-template <>
-struct InputVector<Type::kFp32> {
-  static constexpr u32 kBytes = kVectorValues * sizeof(float);
-  Words4 halves[2];
-
-  DEVICE void load(const Buffer& from, u32 at) {
-    halves[0] = from.words4(at), halves[1] = from.words4(at + sizeof(Words4));
-  }
-  DEVICE VectorFloats floats() const {
-    return bit_cast<VectorFloats>(
-        __builtin_shufflevector(halves[0], halves[1], 0, 1, 2, 3, 4, 5, 6, 7));
-  }
-  DEVICE u32 largest() const {
-    return __builtin_reduce_max(bit_cast<Vector<u32, kVectorValues>>(floats()) & kMagnitudeBits);
-  }
-  DEVICE u32 codes(u32 scale) const { return convert(floats(), scale); }
-};
-
-template <typename Half>
-struct HalfInputVector {
-  static constexpr u32 kBytes = kVectorValues * sizeof(Half);
-  Words4 pairs;
-
-  DEVICE void load(const Buffer& from, u32 at) { pairs = from.words4(at); }
-  DEVICE VectorFloats floats() const {
-    return __builtin_convertvector(bit_cast<Vector<Half, kVectorValues>>(pairs), VectorFloats);
-  }
-  // Compared as integers, magnitudes keep their order, and NaN wins.
-  DEVICE u32 largest() const {
+DEVICE u32 largest_magnitude(const InputVector<kType>& vector) {
+  if constexpr (kType == Type::kFp32) {
+    return __builtin_reduce_max(bit_cast<Vector<u32, kVectorValues>>(vector) & kMagnitudeBits);
+  } else {
     constexpr u32 kMagnitudes = 0x7FFF7FFF;
     Vector<u16, 2> both = {};
 #pragma unroll
     for (u32 i = 0; i < kVectorWords; ++i) {
-      both = __builtin_elementwise_max(both, bit_cast<Vector<u16, 2>>(pairs[i] & kMagnitudes));
+      const u32 magnitudes = vector.pieces[0][i] & kMagnitudes;
+      both = __builtin_elementwise_max(both, bit_cast<Vector<u16, 2>>(magnitudes));
     }
-    return bit_cast<u32>(float(bit_cast<Half>(__builtin_reduce_max(both))));
+    return bit_cast<u32>(float(bit_cast<Element<kType>>(__builtin_reduce_max(both))));
   }
+}
+
+template <typename Narrow>
+struct QuantizedVector {
+  typename Narrow::Codes codes;
+  u32 scale;
 };
 
-template <>
-struct InputVector<Type::kFp16> : HalfInputVector<_Float16> {
-  DEVICE u32 codes(u32 scale) const { return convert(floats(), scale); }
-};
-
-template <>
-struct InputVector<Type::kBf16> : HalfInputVector<__bf16> {
-  DEVICE u32 codes(u32 scale) const {
-    const float divisor = divisor_for(scale);
-    u32 codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(0, pair(0), divisor, 0);
-    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(codes, pair(1), divisor, 1);
-    codes = __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(codes, pair(2), divisor, 2);
-    return __builtin_amdgcn_cvt_scalef32_pk_fp4_bf16(codes, pair(3), divisor, 3);
-  }
-  DEVICE Vector<__bf16, 2> pair(u32 i) const { return bit_cast<Vector<__bf16, 2>>(pairs[i]); }
-};
-
-template <>
-struct InputVector<Type::kMxfp4> : QuantizedVector {
-  static constexpr u32 kBytes = sizeof(u32);
-};
-
-// All four lanes of a block must call this together.
+// All four lanes of a block must call this together. Adding `rule_carry` to the bits of the largest
+// magnitude carries into the exponent exactly when the rule doubles the scale.
 //
-// AMD does not say what the convert makes of NaN or of subnormals, so neither reaches a result.
-template <Type kType>
-DEVICE QuantizedVector quantize_vector(const InputVector<kType>& vector, u32 rule_carry) {
-  // From this scale up, a subnormal rounds to zero whether or not it is flushed first.
-  constexpr u32 kLeastSafeScale = 3;
-  constexpr u32 kLift = 32;
+// AMD does not say what the converts make of NaN or of subnormals, so neither reaches a result.
+template <typename Narrow, Type kType>
+DEVICE QuantizedVector<Narrow> quantize_vector(const InputVector<kType>& vector, u32 rule_carry) {
+  constexpr u32 kLift = 32, kExponent = Narrow::kLargestExponent;
 
-  const u32 largest = quad_max(vector.largest());
-  const u32 scale = scale_for(largest, rule_carry);
-  QuantizedVector result = {vector.codes(max(scale, kLeastSafeScale)), scale};
-  const bool tiny = kType != Type::kFp16 && scale < kLeastSafeScale && largest != 0;
+  const u32 largest = quad_max(largest_magnitude(vector));
+  const u32 exponent = (largest + Narrow::carry(rule_carry)) >> kMantissaBits;
+  const u32 scale = max(exponent, kExponent + Narrow::kLeastScale) - kExponent;
+  const float divisor = convert_scale(max(scale, Narrow::kLeastSafeScale));
+  typename Narrow::Codes codes;
+  if constexpr (kType == Type::kBf16) {
+    codes = Narrow::convert_bf16(vector.pieces[0], divisor);
+  } else {
+    codes = Narrow::convert(vector.floats(), divisor);
+  }
+  const bool tiny = kType != Type::kFp16 && scale < Narrow::kLeastSafeScale && largest != 0;
   if (__builtin_expect(tiny, false)) {
-    result.codes = convert(vector.floats() * float(1ull << kLift), scale + kLift);
+    codes = Narrow::convert(vector.floats() * float(1ull << kLift), convert_scale(scale + kLift));
   }
-  return largest < kInfinityBits ? result : QuantizedVector{0, kNanScale};
+  if (largest >= kInfinityBits) return {{}, kNanScale};
+  return {codes, scale};
 }
 
-DEVICE QuantizedVector quantize_vector(const InputVector<Type::kMxfp4>& vector, u32) {
-  return vector;
+template <typename Narrow>
+DEVICE QuantizedVector<Narrow> quantize_vector(const InputVector<Type::kMxfp4>& vector, u32) {
+  return {vector.codes, vector.scale};
 }
-
-// Reads vectors of up to kTokens tokens. What lies past the last token or `end_block` is zeros.
-template <Type kType, u32 kTokens>
-class VectorReader {
- public:
-  DEVICE VectorReader(const Activations& x, u32 first_token, u32 end_block)
-      : x_(x),
-        first_token_(first_token),
-        tokens_(min(kTokens, x.tokens - first_token)),
-        end_block_(end_block) {}
-
-  DEVICE InputVector<kType> load(u32 token, u32 vector_in_row) const {
-    constexpr u32 kBytes = InputVector<kType>::kBytes;
-    const u32 block = vector_in_row / kVectorsPerBlock;
-    const bool exists = token < tokens_ && block < end_block_;
-    const Buffer values(x_.values + u64(first_token_) * x_.row_bytes, Buffer::kNowhere);
-    const u32 at = exists ? token * x_.row_bytes + vector_in_row * kBytes : Buffer::kNowhere;
-    InputVector<kType> vector;
-    if constexpr (kType == Type::kMxfp4) {
-      const Buffer scales(x_.scales + u64(first_token_) * x_.blocks, Buffer::kNowhere);
-      vector.codes = values.word(at);
-      vector.scale = scales.byte(exists ? token * x_.blocks + block : Buffer::kNowhere);
-    } else {
-      vector.load(values, at);
-    }
-    return vector;
-  }
-
- private:
-  const Activations& x_;
-  u32 first_token_, tokens_, end_block_;
-};

@@ -55,6 +55,11 @@ struct ShuffledMatrix {
            scale_byte_in_word(mfma_tile, k_block);
   }
 
+  // One of several matrices of this size that lie end to end. `rows` is a multiple of 32.
+  DEVICE ShuffledMatrix expert(u32 number) const {
+    return {{codes_at(number * rows, 0), scale_at(number * rows, 0)}, rows, blocks};
+  }
+
   // An MFMA tile's codes up to `end_block`. Empty for an MFMA tile that does not exist.
   DEVICE Buffer codes(u32 mfma_tile, u32 end_block) const {
     const u32 row = mfma_tile * kMfmaRows;
