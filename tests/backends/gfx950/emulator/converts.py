@@ -15,7 +15,7 @@ E2M1_PAIRS = np.stack([np.tile(_E2M1, 16), np.repeat(_E2M1, 16)], 1)  # by byte,
 E8M0 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e8m0fnu).astype(np.float64)
 _MANTISSA_BITS = 23
 _NARROW = {"fp4": ml_dtypes.float4_e2m1fn, "fp8": ml_dtypes.float8_e4m3fn}
-_WIDE = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+_WIDE = {"bf16": ml_dtypes.bfloat16, "f32": np.float32}
 
 
 def _exponents(wave, scale):

@@ -22,8 +22,7 @@ from .wave import LANES
 
 _E4M3_FORMAT, _FP4_FORMAT = 0, 4
 _FP4_SIZES = "16x16x128", "32x32x64"
-_HALF_SIZES = "16x16x32", "32x32x16"
-_FLOATS = {"bf16": ml_dtypes.bfloat16, "f16": np.float16, "f32": np.float32}
+_FLOATS = {"bf16": ml_dtypes.bfloat16, "f32": np.float32}
 _E4M3 = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float64)
 _RUN_ROWS = 4
 
@@ -81,10 +80,7 @@ def _scaled_mfma(wave, instruction):
     _multiply_add(wave, instruction, values(0), values(1))
 
 
-@opcode(
-    *(f"v_mfma_f32_{size}_{type_}" for size in _HALF_SIZES for type_ in ("bf16", "f16")),
-    "v_mfma_f32_16x16x4_f32",
-)
+@opcode("v_mfma_f32_16x16x32_bf16", "v_mfma_f32_32x32x16_bf16", "v_mfma_f32_16x16x4_f32")
 def _float_mfma(wave, instruction):
     """In AMD's CDNA4 ISA guide each is `D = A (16x32) * B (32x16) + C (16x16)`, with its sizes."""
     dtype = _FLOATS[instruction.opcode.rpartition("_")[2]]
