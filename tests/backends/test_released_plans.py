@@ -4,12 +4,13 @@ Commit c10342b wrote the files of version 1, and commit 89fb403 that of version 
 tuning-1.json were measured.
 """
 
+import json
 from pathlib import Path
 
 import pytest
 import torch
 
-from mxfp4._backends import BACKENDS
+from mxfp4._backends import BACKENDS, for_target
 from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.tuning import dispatch, file
@@ -37,3 +38,15 @@ def test_each_record_names_a_plan_that_is_offered(name, targets, monkeypatch):
         sizes = record.m, record.n, record.k
         call = Call(Gemm.dense(*sizes, torch.device("cpu"), activations=record.activations))
         assert dispatch.find(backend, call).record == record
+
+
+def test_gfx950s_largest_tile_is_still_found(tmp_path):
+    document = json.loads((DATA / "tuning-2.json").read_text())
+    (records,) = document["devices"].values()
+    records[:] = [record for record in records if "token_waves" in record["plan"]]
+    records[0]["plan"] |= {"feature_waves": 4, "wave_token_pairs": 4}
+    (path := tmp_path / "tuning.json").write_text(json.dumps(document))
+    ((record,),) = file.read(path).values()
+    call = Call(Gemm.dense(record.m, record.n, record.k, torch.device("cpu")))
+    (plan,) = (plan for plan in for_target("gfx950").plans(call) if vars(plan) == record.plan)
+    assert (plan.tokens, plan.features) == (256, 256)

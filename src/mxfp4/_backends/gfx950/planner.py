@@ -34,7 +34,7 @@ TILINGS = (
     *(TiledPlan(1, SIMDS, *pairs) for pairs in itertools.product(range(1, 9), range(1, 5))),
     *(TiledPlan(1, 2, tokens, 1) for tokens in (1, 2, 3)),
     # These read half as much from LDS, and load each weight twice.
-    *(TiledPlan(2, 2, 2, 2), TiledPlan(2, 2, 2, 4), TiledPlan(2, 4, 4, 2)),
+    *(TiledPlan(2, 2, 2, pairs) for pairs in (2, 4)),
 )
 
 _MIDDLE_BATCHES, _MIDDLE_STEP = range(257, 2049), 128

@@ -32,6 +32,9 @@ _RENAMED_FIELDS = {
     },
     "triton": {"depth": "tile_k", "slices": "splits"},
 }
+# Up to version 2, gfx950's tile of 256 by 256 had eight waves.
+_EIGHT_WAVES = {"token_waves": 2, "feature_waves": 4, "wave_token_pairs": 4}
+_FOUR_WAVES = {"token_waves": 1, "wave_token_pairs": 8}
 _CHOICES = {
     "dtype": ("bfloat16", "float16", "float32"),
     "activations": ACTIVATIONS,
@@ -104,7 +107,9 @@ def _record(entry: dict[str, Any], version: int) -> Record:
         raise ValueError(f"microseconds cannot be {record.microseconds}")
     if version == 1:
         names = _RENAMED_FIELDS.get(record.backend, {})
-        return replace(record, plan={names.get(old, old): v for old, v in record.plan.items()})
+        record = replace(record, plan={names.get(old, old): v for old, v in record.plan.items()})
+    if record.backend == "gfx950" and _EIGHT_WAVES.items() <= record.plan.items():
+        return replace(record, plan=record.plan | _FOUR_WAVES)
     return record
 
 
