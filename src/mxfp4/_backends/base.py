@@ -104,8 +104,8 @@ class Backend(ABC):
         """`quantize` of the rotated x. A back end whose quantiser can rotate overrides this."""
         return self.quantize(rotate(x), rule)
 
-    def dequantize(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor:
-        """Of a non-empty tensor. A back end with a kernel overrides this, for the same bits."""
+    def dequantize(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor | None:
+        """Of a non-empty tensor, or None to leave it to the next. A kernel gives the same bits."""
         return x._decoded(dtype)
 
     def kernels(self, call: Call, plan: Any) -> tuple[Kernel, ...]:

@@ -4,12 +4,12 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from mxfp4._backends import trials
+from mxfp4._backends import backward_trials, trials
 from mxfp4._backends.base import Backend, first_accepted
 from mxfp4._backends.call import Call, Run
 from mxfp4._backends.gemm import Gemm
@@ -26,11 +26,12 @@ class Subject(NamedTuple):
     mode: Activations = "mxfp4"
     has_picks: bool = False
     is_fused: bool = False  # of a dense product
+    task: Literal["forward", "backward", "dequantize"] = "forward"
 
     @classmethod
     def of(cls, call: Call) -> "Subject":
         is_fused = call.first.is_fused and not call.has_picks
-        return cls(call.device, call.first.x.format, call.has_picks, is_fused)
+        return cls(call.device, call.first.x.format, call.has_picks, is_fused, call.first.direction)
 
 
 class CheckedBackend(Backend):
@@ -50,6 +51,10 @@ class CheckedBackend(Backend):
     @abstractmethod
     def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None: ...
 
+    def dequantize_unchecked(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor | None:
+        """A back end with a kernel overrides this. Any other leaves the tensor to the next."""
+        return None
+
     @abstractmethod
     def quantize_kernels(self, device: torch.device) -> tuple[Kernel, ...]: ...
 
@@ -59,6 +64,17 @@ class CheckedBackend(Backend):
 
         Each has bf16 or fp32 activations, no bias, and at least two tokens, features and blocks.
         """
+
+    def backward_trials(
+        self, device: torch.device, has_picks: bool
+    ) -> Iterator[tuple[Call, Iterable[Any]]]:
+        """Small backward calls, with plans of which the first that builds is run.
+
+        A back end adds to these if their default plans miss one of its kernels.
+        """
+        for call in backward_trials.small_calls(device, self.layout, has_picks):
+            if plans := list(self.plans(call)):
+                yield call, plans
 
     @abstractmethod
     def environment(self, device: torch.device) -> str:
@@ -71,6 +87,11 @@ class CheckedBackend(Backend):
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
         self._check(Subject(x.device))
         return self.quantize_unchecked(x, rule)
+
+    def dequantize(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor | None:
+        if type(self).dequantize_unchecked is not CheckedBackend.dequantize_unchecked:
+            self._check(Subject(x.device, task="dequantize"))
+        return self.dequantize_unchecked(x, dtype)
 
     def first_use_kernels(self, call: Call) -> tuple[Kernel, ...]:
         if self.is_proven(call.device):
@@ -112,7 +133,12 @@ class CheckedBackend(Backend):
         )
 
     def _trials(self, subject: Subject) -> Iterator[tuple[str, Call, Iterable[Any]]]:
-        device, mode, has_picks, is_fused = subject
+        device, mode, has_picks, is_fused, task = subject
+        if task == "backward":
+            for call, choices in self.backward_trials(device, has_picks):
+                sizes = f"{call.first.m}x{call.first.n}x{call.first.k}"
+                yield f"its backward pass{' of experts' * has_picks} at {sizes}", call, choices
+            return
         if has_picks:
             for call in trials.small_experts(device, self.layout, mode):
                 yield f"its experts on {call.tokens} tokens", call, self.plans(call)
@@ -130,6 +156,10 @@ class CheckedBackend(Backend):
 
     def faults(self, subject: Subject) -> Iterator[str]:
         generator = torch.Generator("cpu").manual_seed(0)  # the caller's random numbers stay as is
+        if subject.task == "dequantize":
+            dequantize = self.dequantize_unchecked
+            yield from backward_trials.dequantizer_faults(dequantize, subject.device, generator)
+            return
         if subject == Subject(subject.device):
             yield from trials.quantizer_faults(self.quantize_unchecked, subject.device, generator)
         for name, call, plans in self._trials(subject):
@@ -138,6 +168,11 @@ class CheckedBackend(Backend):
             except RejectedBuildError:
                 continue  # no call will run such code either
             assert run
+            if call.first.is_backward:
+                yield from (
+                    f"{name} {d}" for d in backward_trials.differences(run, call, generator)
+                )
+                continue
             for operands in trials.hard_operands(call, generator):
                 result = trials.result_of(run, call, operands)
                 if difference := trials.difference(call, result, trials.expected(call, operands)):

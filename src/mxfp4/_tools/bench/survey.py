@@ -48,7 +48,7 @@ def environment(backend: str, device: torch.device) -> str:
 
 def faults(backend: str, subject: Subject) -> list[str] | None:
     """All that the first-use check finds, even if waived. None if there are no such kernels."""
-    checked, (device, mode, has_picks, _) = _checked(backend), subject
+    checked, (device, mode, has_picks, *_) = _checked(backend), subject
     if has_picks:
         call = next(trials.small_experts(device, checked.layout, mode))
     else:
