@@ -15,11 +15,10 @@ struct SharedSquares {
   Shared barrier;  // the table follows it
 
   // One thread calls this, before the cluster's barrier.
-  void init_barrier() const {
-    ::init_barrier(barrier, 1);
-    fence_barrier_init();
-    arrive_expecting(barrier, kTableBytes);
-  }
+  void init_barrier() const { ::init_barrier(barrier, 1); }
+
+  // And this after the CTA's own, since racecheck orders the two by nothing else.
+  void expect_table() const { arrive_expecting(barrier, kTableBytes); }
 
   // kLanes neighbouring lanes hold one token's k-block, and the whole warp must call.
   template <int kLanes>
@@ -38,7 +37,6 @@ struct SharedSquares {
   // The whole CTA must call.
   void await_all() const {
     if (kClusterCtas > 1) {
-      __syncwarp();  // for racecheck, which orders a warp's own lanes by nothing else
       await_phase(barrier, 0);
     } else {
       __syncthreads();

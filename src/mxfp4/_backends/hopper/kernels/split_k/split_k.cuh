@@ -215,6 +215,7 @@ inline void set_up(const WarpWork& work, Shared base) {
   }
   __syncthreads();
   if (kClusterCtas > 1 && threadIdx.x == 0) {
+    if (kSharesSquares) Squares{base + memory::kSquares}.expect_table();
     arrive_expecting(receive_barrier, received_bytes(work.rank));
   }
   if (kSharesSquares) cluster_wait();
