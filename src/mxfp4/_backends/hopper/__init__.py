@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import torch
 
 from mxfp4._backends.call import Call
-from mxfp4._backends.fields import Fields
+from mxfp4._backends.fields import BACKWARD, Fields
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.hopper import build, expert_planner, planner, router
+from mxfp4._backends.hopper import backward, build, expert_planner, planner, router
 from mxfp4._backends.hopper.costs import H100_SMS
 from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, Plan, SplitKPlan
 from mxfp4._backends.nvidia import buckets
@@ -45,6 +45,7 @@ class Hopper(NvidiaBackend[int]):
     implements: Mapping[str, Fields] = {
         **NvidiaBackend.implements,
         "chained": NvidiaBackend.implements["dense"],
+        **BACKWARD,
     }
     has_dependent_launch = True
 
@@ -65,8 +66,10 @@ class Hopper(NvidiaBackend[int]):
     def find_chip(self, device: torch.device) -> int:
         return torch.cuda.get_device_properties(device).multi_processor_count
 
-    def ranked(self, call: Call) -> Iterator[Any]:
+    def own_plans(self, call: Call) -> Iterator[Any]:
         sms = self.chip(call.device)
+        if call.first.is_backward:
+            return backward.ranked(call, sms)
         if call.has_picks:
             return expert_planner.ranked(call, sms)
         return planner.chains(call, sms) if call.second else planner.ranked(call.first, sms)
@@ -75,7 +78,7 @@ class Hopper(NvidiaBackend[int]):
         return build.CudaKernel
 
     def shuffled_program(self, call: Call, plan: Any) -> Program:
-        program: Program = plan.program(call if call.has_picks or call.second else call.first)
+        program: Program = plan.program(call.first if isinstance(plan, Plan) else call)
         return program
 
     def route_program(self, call: RouteCall) -> Program | None:

@@ -45,7 +45,7 @@ class Mma(NvidiaBackend[Chip]):
     def kernel_type(self, chip: Chip) -> type[chips.MmaKernel]:
         return chip.kernels
 
-    def ranked(self, call: Call) -> Iterator[Any]:
+    def own_plans(self, call: Call) -> Iterator[Any]:
         chip = self.chip(call.device)
         if call.has_picks:
             return expert_planner.ranked(call, chip)

@@ -35,6 +35,12 @@ class SortedPicks(NamedTuple):
     groups: str = GROUPS
     stored_warp_tiles: str = STORED_WARP_TILES
 
+    @classmethod
+    def for_call(cls, call: Call, step_rows: int, most_group_rows: int) -> "SortedPicks":
+        # At worst, every expert has a group that is not full.
+        picks, experts = call.first.m, call.first.groups
+        return cls(min(picks, picks // most_group_rows + experts), step_rows, most_group_rows)
+
 
 def _activations(gemm: Gemm, x: Rows) -> Members:
     row_bytes = gemm.k * gemm.x.dtype.itemsize

@@ -7,7 +7,7 @@ import torch
 
 from mxfp4._backends.call import WEIGHT_OPERANDS, Call
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.nvidia.operands import STAGED, Output
+from mxfp4._backends.nvidia.operands import STAGED, Output, renamed
 from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, LONGEST_PER_TOKEN_SCALES_K
 from mxfp4._core.integers import ceil_div
 from mxfp4._core.layouts import SCALE_TILE_ROWS
@@ -44,12 +44,6 @@ def _replaced(members: Any, name: str, value: object) -> Any:
     return {k: value if k == name else _replaced(v, name, value) for k, v in members.items()}
 
 
-def _renamed(members: Any, names: Mapping[str, str]) -> Any:
-    if isinstance(members, Mapping):
-        return {key: _renamed(value, names) for key, value in members.items()}
-    return names.get(members, members) if isinstance(members, str) else members
-
-
 def chained(first: Program, second: Program, tile_tokens: int) -> Program:
     """Drops the second's staging launch. The first must be built to write its tiles instead."""
     reciprocal = ceil_div(FRAGMENT_TOKENS << 31, max(tile_tokens, FRAGMENT_TOKENS))
@@ -62,6 +56,6 @@ def chained(first: Program, second: Program, tile_tokens: int) -> Program:
         return launch._replace(arguments=_replaced(launch.arguments, "out", gated))
 
     _, product = second.launches
-    arguments = _replaced(_renamed(product.arguments, names), "prefetches_weights", 0)
+    arguments = _replaced(renamed(product.arguments, names), "prefetches_weights", 0)
     launches = *map(writing_tiles, first.launches), product._replace(arguments=arguments)
     return Program(launches, first.scratch | scratch)

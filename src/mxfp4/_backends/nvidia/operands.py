@@ -1,5 +1,6 @@
 """The arguments of the dense kernels and the conversions, as members of their structs."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from mxfp4._backends.gemm import Gemm
@@ -33,6 +34,13 @@ class Output(NamedTuple):
     tile_reciprocal: int = 0
 
 
+def renamed(members: Any, names: Mapping[str, object]) -> Any:
+    """With other values in place of some that are named."""
+    if isinstance(members, Mapping):
+        return {key: renamed(value, names) for key, value in members.items()}
+    return names.get(members, members) if isinstance(members, str) else members
+
+
 def _activations(tokens: int, float32_carry: int) -> Members:
     carry = float32_carry >> 16  # for each bf16 value of a pair
     places = {"values": "x", "scales": "x_scales", "gain": 0, "row_bytes": "row_bytes"}
@@ -45,13 +53,16 @@ def activations(gemm: Gemm) -> Members:
     return _activations(gemm.m, carry) | ({"gain": "gain"} if gemm.prologue.norm else {})
 
 
+def weight_operands(gemm: Gemm) -> Members:
+    return {"codes": "codes", "scales": "scales"} if gemm.weight.is_shuffled else SHUFFLED_WEIGHT
+
+
 def gemm_operands(
     gemm: Gemm, staging: Staging | None = None, schedule: Schedule | None = None
 ) -> Members:
-    packed = {"codes": "codes", "scales": "scales"}
     return {
         "x": activations(gemm),
-        "weights": packed if gemm.weight.is_shuffled else SHUFFLED_WEIGHT,
+        "weights": weight_operands(gemm),
         "out": Output(residual="residual" if gemm.epilogue.residual_dtype else 0)._asdict(),
         "staging": staging and staging._asdict(),
         "schedule": schedule and schedule._asdict(),

@@ -87,6 +87,29 @@ def stage_picks(
     return Launch(kernel, arguments, (ctas, 1, 1), threads)
 
 
+def _sort_ctas(picks: int) -> int:
+    return ceil_div(picks, _STAGING_WARPS * WARP)
+
+
+def _sort_scratch(picks: int, groups: int) -> dict[str, int]:
+    return {
+        operands.TOKEN_OF_ROW: picks * INDEX_BYTES,
+        operands.ROW_OF_PICK: picks * INDEX_BYTES,
+        operands.GROUPS: groups * _GROUP_BYTES,
+        operands.STORED_WARP_TILES: groups * INDEX_BYTES,
+    }
+
+
+def sort_program(kernels: type[NvidiaKernel], call: Call, picks: SortedPicks) -> Program:
+    """stage_picks with no row to stage. One kernel then serves all layers of so many experts."""
+    count, device = call.first.m, call.device
+    least = Gemm.dense(count, WARP_TILE, K_BLOCK, device, activations="unquantized")
+    gemm = replace(least, groups=call.first.groups)
+    arguments = operands.staging_operands(call, 0, Rows("x", 0), picks, _sort_ctas(count))
+    launch = stage_picks(kernels, gemm, Tiles(2, 0, False), arguments | {"staged": None}, 1)
+    return Program((launch,), _sort_scratch(count, picks.most_groups))
+
+
 @dataclass(frozen=True)
 class SortedLaunches:
     kernels: type[NvidiaKernel]
@@ -97,11 +120,7 @@ class SortedLaunches:
     parked_bytes: int = 0
 
     def _sorted_picks(self, call: Call) -> SortedPicks:
-        # At worst, every expert has a group that is not full.
-        picks, experts = call.first.m, call.first.groups
-        return SortedPicks(
-            min(picks, picks // self.tiles.tokens + experts), self.width_step, self.tiles.tokens
-        )
+        return SortedPicks.for_call(call, self.width_step, self.tiles.tokens)
 
     def _column_dtype(self, call: Call) -> torch.dtype:
         """Of each pick's output. Rounding to it must not show beside the call's other roundings."""
@@ -123,7 +142,7 @@ class SortedLaunches:
 
     def _stage(self, call: Call, product: int, x: Rows) -> Launch:
         gemm = call.products[product]
-        sort_ctas = 0 if product else ceil_div(gemm.m, _STAGING_WARPS * WARP)
+        sort_ctas = 0 if product else _sort_ctas(gemm.m)
         arguments = operands.staging_operands(call, product, x, self._sorted_picks(call), sort_ctas)
         return stage_picks(self.kernels, gemm, self.tiles, arguments, MOST_ROW_TRIPS)
 
@@ -186,10 +205,7 @@ class SortedLaunches:
             operands.COLUMNS: step * column_bytes,
             operands.PARKED: self.parked_bytes,
             operands.TOKEN_SCALES: picks * TOKEN_SCALE_BYTES,
-            operands.TOKEN_OF_ROW: picks * INDEX_BYTES,
-            operands.ROW_OF_PICK: picks * INDEX_BYTES,
-            operands.GROUPS: groups * _GROUP_BYTES,
-            operands.STORED_WARP_TILES: groups * INDEX_BYTES,
+            **_sort_scratch(picks, groups),
         }
         return Program(tuple(launches), scratch)
 

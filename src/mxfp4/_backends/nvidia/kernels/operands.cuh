@@ -31,6 +31,33 @@ inline float widen(u16 bits) {
   return kType == Type::kFp16 ? fp16_to_float(bits) : __uint_as_float(u32(bits) << 16);
 }
 
+// It reads past L1, which may be stale before a kernel's wait for its predecessor.
+template <Type kType>
+inline float load_float(const u8* values, int index) {
+  if (kType == Type::kFp32) return __ldcg(reinterpret_cast<const float*>(values) + index);
+  return widen<kType>(__ldcg(reinterpret_cast<const u16*>(values) + index));
+}
+
+// Rounds them, and stores them at once. `first` must be a multiple of their number.
+template <Type kType, int kValues>
+inline void store_floats(u8* to, u64 first, const float (&values)[kValues]) {
+  constexpr int kBytes = kValues * value_bytes(kType);
+  to += first * value_bytes(kType);
+  if constexpr (kBytes == sizeof(u16)) {
+    *reinterpret_cast<u16*>(to) = round_to<kType>(values[0], 0);
+  } else {
+    struct alignas(kBytes < 16 ? kBytes : 16) Words {
+      u32 at[kBytes / sizeof(u32)];
+    } words;
+#pragma unroll
+    for (int i = 0; i < kBytes / sizeof(u32); ++i) {
+      words.at[i] = kType == Type::kFp32 ? __float_as_uint(values[i])
+                                         : round_to<kType>(values[2 * i], values[2 * i + 1]);
+    }
+    *reinterpret_cast<Words*>(to) = words;
+  }
+}
+
 // Rows start on 16-byte boundaries.
 struct Activations {
   const u8* values;

@@ -33,22 +33,6 @@ inline void add_weighted(float (&sums)[kLaneValues], uint4 term, u32 scale, floa
   }
 }
 
-inline void store(u8* to, const float (&sums)[kLaneValues]) {
-  constexpr int kWords = kLaneValues * value_bytes(Type::OUTPUT) / sizeof(u32);
-  struct alignas(kWords * sizeof(u32)) {
-    u32 words[kWords];
-  } result;
-#pragma unroll
-  for (int i = 0; i < kWords; ++i) {
-    if constexpr (Type::OUTPUT == Type::kFp32) {
-      result.words[i] = __float_as_uint(sums[i]);
-    } else {
-      result.words[i] = round_to<Type::OUTPUT>(sums[2 * i], sums[2 * i + 1]);
-    }
-  }
-  *reinterpret_cast<decltype(result)*>(to) = result;
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS)
     sum_picks(const __grid_constant__ SumOperands call) {
   const Routing& routing = call.routing;
@@ -93,6 +77,6 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     }
   }
   if (token < call.tokens && feature < kFeatures) {
-    store(call.out + (u64(token) * kFeatures + feature) * value_bytes(Type::OUTPUT), sums);
+    store_floats<Type::OUTPUT>(call.out, u64(token) * kFeatures + feature, sums);
   }
 }

@@ -6,13 +6,6 @@
 
 constexpr Type kResidual = Type::RESIDUAL;
 
-// It reads past L1, which may be stale before a kernel's wait for its predecessor.
-template <Type kType>
-inline float load_float(const u8* values, int index) {
-  if (kType == Type::kFp32) return __ldcg(reinterpret_cast<const float*>(values) + index);
-  return widen<kType>(__ldcg(reinterpret_cast<const u16*>(values) + index));
-}
-
 // Two neighbouring values of the residual. They stay as they were loaded until they are added, so
 // that the load can be in flight meanwhile.
 class ResidualPair {

@@ -9,16 +9,16 @@
 
 #include "activations/norm.cuh"
 #include "format/rounding.cuh"
+#include "format/terms.cuh"
 #include "weights/weights.cuh"
 
-// One block of activations as a sum of bf16 terms, each 2^8 times less significant than the last.
+// One block of activations as a sum of bf16 terms.
 struct ActivationBlock {
   static constexpr Type kInput = Type::INPUT;
   static constexpr bool kQuantize = kFormat != Format::kUnquantized;
   static constexpr int kTerms = kQuantize || kInput == Type::kBf16 ? 1
                                 : kInput == Type::kFp16            ? 2
                                                                    : 3;
-  static constexpr float kTermRatio = 1 << (kBf16MantissaBits + 1);
 
   Vector terms[kTerms][kBlockVectors];
 
@@ -32,28 +32,9 @@ struct ActivationBlock {
         float values[kVectorValues];
         PieceReader<kInput, 1>(x, token, block * kBlockVectors + vector)
             .read_floats(norm_factor, values);
-        split_into_terms(vector, values);
+#pragma unroll
+        for (int term = 0; term < kTerms; ++term) terms[term][vector] = take_term(values);
       }
-    }
-  }
-
- private:
-  // What truncation to bf16 drops, scaled up so that it cannot underflow. Infinity leaves nothing.
-  static float remainder(float value) {
-    constexpr u32 kBf16Bits = 0xFFFF0000;
-    const float kept = __uint_as_float(__float_as_uint(value) & kBf16Bits);
-    return value == kept ? 0 : (value - kept) * kTermRatio;
-  }
-
-  void split_into_terms(int vector, float (&values)[kVectorValues]) {
-#pragma unroll
-    for (int term = 0; term < kTerms; ++term) {
-#pragma unroll
-      for (int i = 0; i < kVectorValues / 2; ++i) {
-        terms[term][vector].pairs[i] = truncate_to_bf16(values[2 * i], values[2 * i + 1]);
-      }
-#pragma unroll
-      for (float& value : values) value = remainder(value);
     }
   }
 };
@@ -121,7 +102,7 @@ inline void add_exact_product(const SomeOperands& operands, u32 first_warp_tile,
                     norm_factors[fragment]);
       float significance = 1;
 #pragma unroll
-      for (int term = 0; term < Block::kTerms; ++term, significance /= Block::kTermRatio) {
+      for (int term = 0; term < Block::kTerms; ++term, significance /= kTermRatio) {
 #pragma unroll
         for (int s = 0; s < kRows; ++s) {
           add_scaled(sums[s][fragment], weights[s].times(x.terms[term]), significance);

@@ -134,6 +134,20 @@ inline uint2 look_up_signed(u32 codes, uint2 table) {
           bytes.y | (permute(codes << 4, codes, kInterleaveHigh) & kByteSigns)};
 }
 
+// With its sign in bit 15 and its other bits in 6 to 8, a code read as bf16 is its value over
+// 2^126.
+constexpr int kCodeExponent = 126;
+
+// Eight codes read so, times `gain`. Pair i holds codes i and i + 4.
+inline Vector codes_times(u32 codes, Pair gain) {
+  // Two codes share each half: one in place, and the other four bits below.
+  constexpr Pair kTwoMagnitudes = twice(0x01DC), kOneCode = twice(0x81C0);
+  const Pair low = select_bits(codes << 2, codes << 8, kTwoMagnitudes);
+  const Pair high = select_bits(codes >> 6, codes, kTwoMagnitudes);
+  return {{mul_bf16(low << 4 & kOneCode, gain), mul_bf16(low & kOneCode, gain),
+           mul_bf16(high << 4 & kOneCode, gain), mul_bf16(high & kOneCode, gain)}};
+}
+
 // Eight codes times their scale. bf16 holds each result exactly, up to its largest number.
 inline Vector dequantize_to_bf16(u32 codes, Pair scale) {
   // The low and the high bytes of 0, 0.5, 1, 1.5, 2, 3, 4 and 6 in bf16.

@@ -65,6 +65,16 @@ inline uint4 load_matrices(Shared row) {
   return words;
 }
 
+// The same with 16-bit values transposed: a lane gets value lane / 4 of rows 2t and 2t + 1.
+inline uint4 load_transposed_matrices(Shared row) {
+  uint4 words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "r"(row)
+               : "memory");
+  return words;
+}
+
 inline void mma_bf16(float4& sum, uint4 weights, Pair x0, Pair x1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
       "{%8, %9}, {%0, %1, %2, %3};"

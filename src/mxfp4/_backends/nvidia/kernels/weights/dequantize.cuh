@@ -31,8 +31,7 @@ inline Pair max_across_quad(Pair max_scales) {
   return max_uint16(max_scales, __shfl_xor_sync(kAllLanes, max_scales, 2));
 }
 
-// Dequantises with shifts and one multiplication: with its sign in bit 15 and its other bits in 6
-// to 8, a code read as bf16 is its value times 2^-126.
+// Dequantises with shifts and one multiplication.
 struct Bf16Dequantizer {
   Pair scale;  // the byte, in both halves
 
@@ -46,13 +45,8 @@ struct Bf16Dequantizer {
 
   // Pair i holds codes i and i + 4.
   Vector dequantize(u32 codes) const {
-    // Two codes share each half: one in place, and the other four bits below.
-    constexpr Pair kTwoMagnitudes = twice(0x01DC), kOneCode = twice(0x81C0);
-    const Pair low = select_bits(codes << 2, codes << 8, kTwoMagnitudes);
-    const Pair high = select_bits(codes >> 6, codes, kTwoMagnitudes);
-    const Pair gain = (min(scale, twice(kLargestPlain)) << kBf16MantissaBits) + fields(126);
-    return {{mul_bf16(low << 4 & kOneCode, gain), mul_bf16(low & kOneCode, gain),
-             mul_bf16(high << 4 & kOneCode, gain), mul_bf16(high & kOneCode, gain)}};
+    return codes_times(
+        codes, (min(scale, twice(kLargestPlain)) << kBf16MantissaBits) + fields(kCodeExponent));
   }
 
  private:
