@@ -9,6 +9,7 @@ import mxfp4
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.base import unfused_pick_bytes
 from mxfp4._backends.call import Call
+from mxfp4._backends.fields import with_gates
 from mxfp4._backends.gemm import Gemm
 from mxfp4._core.gates import KINDS, SiTU, StepSwiGLU
 from mxfp4._ops import dispatched, planning
@@ -38,21 +39,28 @@ def gates_chosen(call):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_gpu_keeps_the_experts_products_and_declines_the_gate(gpu, mode):
+def test_a_gpu_applies_each_gate_in_its_experts(gpu, mode):
     held = Mixture(bias=torch.bfloat16, rotation="hadamard32").pack()._held
     for glu in GPT_OSS, *OTHER_GATES:
         call = Call.experts(held._replace(glu=glu), GPU, 9, 2, torch.bfloat16, mode)
-        assert gates_chosen(call) == ([(gpu, glu)] if glu is GPT_OSS else [(gpu, None)] * 2)
+        assert gates_chosen(call) == [(gpu, glu)]
+
+
+def test_a_gpu_that_lacks_a_gate_keeps_the_experts_products(gpu):
+    gpu.implements = with_gates(gpu.implements, ["swiglu"])
+    call = Call.experts(Mixture(glu=SiTU(4.0)).pack()._held, GPU, 9, 2, torch.bfloat16, "fp8")
+    assert gates_chosen(call) == [(gpu, None)] * 2
     assert 2 * planning.piece_tokens(gpu, call) * unfused_pick_bytes(96, 64) <= 1 << 29
 
 
 @every_gate
-def test_a_gpu_keeps_dense_products_and_chains_and_declines_the_gate(gpu, glu):
-    first = Gemm.dense(9, 512, 256, GPU, activations="unquantized", glu=glu)
-    chain = Call(first, Gemm.dense(9, 256, 256, GPU, activations="unquantized"))
-    assert gates_chosen(Call(first)) == [(gpu, None)]
-    assert gates_chosen(chain) == [(gpu, None)] * 2
-    assert not planning.fuses(Call(first))
+def test_nvidias_gpus_apply_each_gate_in_dense_products_and_chains(gpu, glu):
+    first = Gemm.dense(512, 8192, 4096, GPU, activations="unquantized", glu=glu)
+    chain = Call(first, Gemm.dense(512, 4096, 4096, GPU, activations="unquantized"))
+    applied = glu if gpu.name in ("hopper", "mma") else None
+    assert gates_chosen(Call(first)) == [(gpu, applied)]
+    assert gates_chosen(chain) == [(gpu, applied), (gpu, None)][: 1 if gpu.name == "hopper" else 2]
+    assert planning.fuses(Call(first)) == bool(applied)
 
 
 @every_gate
@@ -90,13 +98,6 @@ def test_one_compiled_function_tells_gates_and_constants_apart():
         experts, (x, *picks) = layer.pack(), layer.inputs(5)
         assert torch.equal(compiled(x, experts, *picks), mxfp4.moe(x, experts, *picks))
         assert torch.equal(linear(call), call.run())
-
-
-@pytest.mark.parametrize(("glu", "operator"), [(GPT_OSS, "moe"), (SiTU(4.0), "grouped_linear")])
-def test_a_compiler_sees_a_gate_that_no_gpu_kernel_has(glu, operator):
-    layer = Mixture(glu=glu, device="meta")
-    graph = torch.export.export(Layer(layer.pack()), layer.inputs(5)).graph_module
-    assert f"torch.ops.mxfp4.{operator}" in graph.code
 
 
 def test_a_gate_from_a_later_release_is_refused():

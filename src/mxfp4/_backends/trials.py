@@ -16,7 +16,7 @@ from mxfp4._backends.gemm import Gemm, Norm
 from mxfp4._core.accuracy import MOE_TOLERANCES, excess_error, tolerance
 from mxfp4._core.experts import ExpertWeights, Stack
 from mxfp4._core.format import BLOCK, FLOAT_DTYPES, NAN_SCALE, Activations, Rule, encode
-from mxfp4._core.gates import SwiGLU
+from mxfp4._core.gates import Gate, GeGLU, SiTU, StepSwiGLU, SwiGLU
 from mxfp4._core.integers import round_up
 from mxfp4._core.layouts import Layout
 from mxfp4._core.rotation import HADAMARD
@@ -35,36 +35,50 @@ _GATE_ERROR_GROWTH = 3  # it multiplies two sums, one of them by way of a sigmoi
 _EXPERTS, _HIDDEN, _INTERMEDIATE, _TOP_K = 3, 288, 96, 2
 _TOKENS = (2, 37)  # too few to sort, and enough for an expert to have two tiles
 _CHAIN_TOKENS, _CHAIN_WIDTH = 70, 2080
-_GLU = SwiGLU(alpha=1.702, limit=1.5, up_offset=1.0)
+# One of each kind, with bounds that the trials' sums reach.
+_GATES: dict[str, Gate] = {
+    glu._kind: glu
+    for glu in (
+        SwiGLU(alpha=1.702, limit=1.5, up_offset=1.0),
+        GeGLU(),
+        GeGLU("tanh"),
+        SiTU(gate_cap=1.5, up_cap=2.5),
+        StepSwiGLU(limit=1.5),
+    )
+}
 
 
-def small_experts(device: torch.device, layout: Layout, mode: Activations) -> Iterator[Call]:
+def small_experts(
+    device: torch.device, layout: Layout, mode: Activations, gate: str = "swiglu"
+) -> Iterator[Call]:
     """Rotated, with biases."""
     bf16 = torch.empty(0, dtype=torch.bfloat16, device="meta")
     gate_up, down = (
         Stack(bf16, bf16, bf16, (_EXPERTS, *sizes), layout.name, HADAMARD)
         for sizes in ((2 * _INTERMEDIATE, _HIDDEN), (_HIDDEN, _INTERMEDIATE))
     )
-    experts = ExpertWeights(gate_up, down, False, _GLU)
+    experts = ExpertWeights(gate_up, down, False, _GATES[gate])
     for tokens in _TOKENS:
         yield Call.experts(experts, device, tokens, _TOP_K, torch.bfloat16, mode)
 
 
-def with_every_step(gemm: Gemm) -> Gemm:
+def with_every_step(gemm: Gemm, gate: str = "swiglu") -> Gemm:
     """With a norm, a gate and a residual."""
     options = gemm.device, gemm.weight.layout, gemm.x.dtype, gemm.x.format
     return Gemm.dense(
         *(gemm.m, round_up(gemm.n, 2 * BLOCK), gemm.k, *options),
         out_dtype=gemm.epilogue.out_dtype,
         norm=Norm(gemm.x.dtype, 0.0),
-        glu=_GLU,
+        glu=_GATES[gate],
         residual_dtype=gemm.x.dtype,
     )
 
 
-def small_chain(device: torch.device, layout: Layout, mode: Activations) -> Call:
+def small_chain(
+    device: torch.device, layout: Layout, mode: Activations, gate: str = "swiglu"
+) -> Call:
     options = device, layout, torch.bfloat16, mode
-    gate_up = Gemm.dense(_CHAIN_TOKENS, 2 * _CHAIN_WIDTH, _HIDDEN, *options, glu=_GLU)
+    gate_up = Gemm.dense(_CHAIN_TOKENS, 2 * _CHAIN_WIDTH, _HIDDEN, *options, glu=_GATES[gate])
     return Call(gate_up, Gemm.dense(_CHAIN_TOKENS, _HIDDEN, _CHAIN_WIDTH, *options))
 
 

@@ -7,27 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mxfp4._backends import BACKENDS
 from mxfp4._backends.gemm import PARTIAL_SUM
-from mxfp4._backends.gpu import GpuBackend
 from mxfp4._core.experts import ExpertWeights
 from mxfp4._core.gates import KINDS, Gate, Glu, SwiGLU, is_described
 from mxfp4._core.norm import RMSNorm
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight
 from mxfp4._ops import checks
-
-_GPU_GATES = {
-    kind
-    for backend in BACKENDS.values()
-    if isinstance(backend, GpuBackend)
-    for kind in backend.implements["gate_up"]["epilogue.glu"] or ()
-}
-
-
-def kernels_have_gate(glu: Any, x: Tensor) -> bool:
-    """For experts. If not, a compiler had better see the gate, and make one kernel of its steps."""
-    return x.device.type == "cpu" or glu._kind in _GPU_GATES
 
 
 def gate_arguments(glu: Gate | None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

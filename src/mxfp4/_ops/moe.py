@@ -130,8 +130,7 @@ def mix(
         checks.check_out(out, x.shape, x.dtype, x.device, has_out_dtype=False)
     rows, picks = x.reshape(tokens, x.shape[-1]), [t.reshape(tokens, top_k) for t in (ids, weights)]
     arguments = rows, experts, picks[0], picks[1], activations, rule, backend
-    is_whole = can_fuse and dispatched.kernels_have_gate(glu, x)
-    if is_whole and not any(map(checks.wants_gradient, inputs.values())):
+    if can_fuse and not any(map(checks.wants_gradient, inputs.values())):
         result = dispatched.moe(*arguments).view(x.shape)
     else:
         way = unfused.moe if is_dispatched else unfused.moe_in_pieces

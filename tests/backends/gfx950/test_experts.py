@@ -7,13 +7,13 @@ import mxfp4
 from mxfp4._backends import for_target
 from mxfp4._backends.base import picks_bucket
 from mxfp4._core.layouts import PLAIN
-from mxfp4._ops import planning
+from mxfp4._ops import composition, planning
 from tests.backends.conformance import test_gates as gates
 from tests.backends.conformance import test_moe as moe
 from tests.backends.gfx950 import counts, machine
 from tests.backends.gfx950.test_conformance import TARGET, cases
 from tests.experts import GPT_OSS, Mixture, gelu_gate
-from tests.support import ALL_MODES
+from tests.support import ALL_MODES, thorough
 
 KERNELS = {
     "few": {"gemm_fused"},
@@ -48,10 +48,12 @@ def test_the_grouped_product_alone(family):
     moe.test_moe_skipped_picks_add_nothing(TARGET, 1, gelu_gate)
 
 
-def test_a_gate_that_the_kernels_lack_comes_between_their_products(install, hip):
-    install()
-    gates.test_experts_with_each_gate(TARGET, mxfp4.GeGLU(), 1, True)
-    assert [launch.kernel.name for launch in hip.launches].count("gemm_fused") == 2
+@gates.every_gate
+@pytest.mark.parametrize("family", ["few", thorough("tiled")], indirect=True)
+def test_each_gate_is_fused_and_accurate(family, monkeypatch, glu):
+    monkeypatch.delattr(composition, "mixed")  # which would let torch apply the gate
+    gates.test_each_gate_value_by_value(TARGET, glu)
+    gates.test_each_gate_of_infinities_and_nan(TARGET, glu)
 
 
 @pytest.mark.parametrize("family", ["fused", "tiled"], indirect=True)

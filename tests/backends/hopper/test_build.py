@@ -19,6 +19,7 @@ from mxfp4._runtime import nvrtc, structs
 from mxfp4._tools.cli import compile
 from tests.backends.hopper.sample_plans import SAMPLE_PLANS, sample
 from tests.backends.hopper.stand_in import stand_in_gpu
+from tests.experts import OTHER_GATES
 from tests.support import ALL_MODES, FLOATS, RANKED_SHAPES
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -89,6 +90,13 @@ def test_each_type_compiles(m, dtype, activations):
 def test_a_norm_a_gate_and_a_residual_compile(name):
     plan, gemm = sample(name)
     assert most_spilled(plan, trials.with_every_step(gemm)) <= 2 * MOST_SPILLED_BYTES
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("glu", OTHER_GATES, ids=repr)
+def test_each_gate_keeps_to_the_largest_tiles_registers(glu):
+    gemm = Gemm.dense(4096, 8192, 4096, CUDA, activations="unquantized", glu=glu)
+    assert most_spilled(PersistentPlan(2, 256, 128, H100_SMS), gemm) <= MOST_SPILLED_BYTES
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 
+from mxfp4._backends.enumerators import GATE_NAMES
 from mxfp4._backends.hopper import build
 from mxfp4._backends.nvidia.build import NvidiaKernel
 from mxfp4._runtime import nvrtc
@@ -17,7 +18,7 @@ MACROS = {"shape_n": 96, "shape_k": 416, "input": "kBf16", "output": "kBf16", "b
 MACROS |= {"rotate": True, "threads": 256, "tokens": 16, "features": 128, "experts": 8}
 MACROS |= {"row_warps": 2, "warp_tiles": 1, "k_warps": 4, "bias_is_halves": False, "is_second": 0}
 MACROS |= {"alpha": 1, "limit": 7, "up_offset": 1, "gated": True, "stages_output": False}
-MACROS |= {"tiles_output": False}
+MACROS |= {"tiles_output": False, "gate": "kSwiglu", "gate_cap": 0, "up_cap": 0}
 FP8_MACROS = {"cores": "kE4m3", "activations": "kFp8", "per_token_scales": True}
 BF16_MACROS = {"cores": "kBf16", "activations": "kMxfp4", "per_token_scales": False}
 KERNELS = [name.removesuffix(".cu") for name in SHARED if name.endswith(".cu")]
@@ -47,10 +48,14 @@ def test_staging_in_fp8_compiles_for_sm_89(name):
     compile_quietly(Sm89Kernel.of(name, **MACROS, **FP8_MACROS))
 
 
-def test_every_shared_header_compiles_for_sm_80():
+@pytest.mark.parametrize("gate", GATE_NAMES.values())
+def test_every_shared_header_compiles_for_sm_80(gate):
     includes = "".join(f'#include "{name}"\n' for name in SHARED if name.endswith(".cuh"))
-    files = SHARED | {"all.cu": includes + 'extern "C" __global__ void all() {}'}
-    compile_quietly(Sm80Kernel.of("all", **MACROS, **BF16_MACROS), files)
+    kernel = 'extern "C" __global__ void all(float* x) { x[0] = apply_gate(x[0], x[1]); }'
+    macros = MACROS | {"gate": gate, "gate_cap": 4, "up_cap": 25}
+    compile_quietly(
+        Sm80Kernel.of("all", **macros, **BF16_MACROS), SHARED | {"all.cu": includes + kernel}
+    )
 
 
 def test_no_file_of_hopper_hides_a_shared_one():

@@ -12,7 +12,7 @@ import torch
 
 from mxfp4._backends import BACKENDS
 from mxfp4._backends.first_use import Subject
-from mxfp4._core.gates import SiTU
+from tests.backends.conformance import test_gates as gates
 from tests.backends.conformance import test_moe as moe
 from tests.backends.triton import emulated
 from tests.backends.triton.emulated import TARGET
@@ -41,10 +41,11 @@ def test_sorted_rotated_and_quantised(launched):
 
 
 @pytest.mark.thorough
-def test_a_gate_that_the_kernels_lack_comes_between_their_products(launched):
-    layer = Mixture(3, 32, 32, bias=torch.bfloat16, glu=SiTU(4.0, 2.5))
-    moe.check(TARGET, layer, *layer.inputs(2))
-    assert launched - {"quantize"} == {"grouped_gemm"}
+@gates.every_gate
+def test_each_gate_is_fused_and_accurate(launched, glu):
+    gates.test_each_gate_value_by_value(TARGET, glu)
+    gates.test_each_gate_of_infinities_and_nan(TARGET, glu)
+    assert "sum_picks" in launched
 
 
 @pytest.mark.thorough

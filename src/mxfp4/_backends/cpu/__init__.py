@@ -11,12 +11,13 @@ from mxfp4._backends import expanded
 from mxfp4._backends.base import Backend
 from mxfp4._backends.call import Call, Run
 from mxfp4._backends.cpu import build, launch
+from mxfp4._backends.enumerators import GATE_NAMES
 from mxfp4._backends.fields import BACKWARD, EXPERTS, FUSED, INT8, ROTATION, Fields, with_gates
 from mxfp4._core.format import Rule
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.tensor import MXFP4Tensor
 
-_PARTS = with_gates({"dense": FUSED, **EXPERTS}, launch.GATE_NAMES)
+_PARTS = with_gates({"dense": FUSED, **EXPERTS}, GATE_NAMES)
 # With these, torch multiplies bfloat16 at twice the rate of our float32, or more. That repays
 # expanding a weight, if it meets this many rows.
 _FAST_IN_BF16, _LEAST_EXPANDED_ROWS = ("avx512_zen", "amx"), 128

@@ -12,7 +12,7 @@ from torch import Tensor
 from mxfp4._backends.call import WEIGHT_OPERANDS, Call, Run
 from mxfp4._backends.cpu import build, threads
 from mxfp4._backends.entry import QUANTIZER_ENTRY, as_rows, call_entry
-from mxfp4._backends.enumerators import MODE_NAMES, TYPE_NAMES
+from mxfp4._backends.enumerators import GATE_NAMES, MODE_NAMES, TYPE_NAMES, gate_constants
 from mxfp4._backends.gemm import FP4, Epilogue, Gemm
 from mxfp4._core.format import BLOCK, RULE_CARRIES, Rule
 from mxfp4._core.layouts import PLAIN, SHUFFLED
@@ -22,22 +22,6 @@ from mxfp4._runtime.program import Launch, Program
 
 Members = dict[str, Any]  # of a struct in operands.h
 
-# The kinds of gate that fusion/gate.h has.
-GATE_NAMES = {
-    "swiglu": "kSwiglu",
-    "swiglu_step": "kSwigluStep",
-    "geglu": "kGeglu",
-    "geglu_tanh": "kGegluTanh",
-    "situ": "kSitu",
-}
-# What each is for a gate that does not have it.
-_GATE_CONSTANTS = {
-    "alpha": 1.0,
-    "limit": math.inf,
-    "up_offset": 0.0,
-    "gate_cap": 0.0,
-    "up_cap": 0.0,
-}
 
 _CPU = torch.device("cpu")
 _POOL = {"parallel_for": "parallel_for", "threads": "threads"}
@@ -73,10 +57,9 @@ def _stack(gemm: Gemm, product: int) -> Members:
 
 def _gate(epilogue: Epilogue) -> Members:
     assert epilogue.glu
-    given = {name: value for name, value in vars(epilogue.glu).items() if value is not None}
     return {
         "kind": GATE_NAMES[epilogue.glu._kind],
-        **{name: given.get(name, neutral) for name, neutral in _GATE_CONSTANTS.items()},
+        **gate_constants(epilogue.glu, no_limit=math.inf),
         "bias_is_halves": epilogue.bias_is_halves,
     }
 

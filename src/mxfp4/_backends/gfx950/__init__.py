@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mxfp4._backends.call import Call
 from mxfp4._backends.entry import QUANTIZER_ENTRY
-from mxfp4._backends.fields import DENSE, EXPERTS, ROTATION, Fields
+from mxfp4._backends.enumerators import GATE_NAMES
+from mxfp4._backends.fields import DENSE, EXPERTS, ROTATION, Fields, with_gates
 from mxfp4._backends.first_use import Subject
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gfx950 import build, expert_planner, planner
@@ -75,7 +76,9 @@ class Gfx950(GpuBackend[int]):
     layout = SHUFFLED
     status = "verified by emulation, never run or timed on AMD hardware"
     targets: ClassVar = {"gfx950": COMPUTE_UNITS}
-    implements: Mapping[str, Fields] = {"dense": {**DENSE, **ROTATION}, **EXPERTS}
+    implements: Mapping[str, Fields] = with_gates(
+        {"dense": {**DENSE, **ROTATION}, **EXPERTS}, GATE_NAMES
+    )
     most_row_bytes = _LARGEST_ROW_BYTES
 
     def __init__(self, target: str | None = None) -> None:

@@ -11,13 +11,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from mxfp4._backends.call import Call
-from mxfp4._backends.enumerators import TYPE_NAMES
+from mxfp4._backends.enumerators import TYPE_NAMES, gate_constants
 from mxfp4._backends.gemm import Epilogue
 from mxfp4._backends.gfx950 import launches
 from mxfp4._backends.gfx950.build import HipKernel
 from mxfp4._backends.gfx950.launches import Members, launch, output_macros, product_operands
 from mxfp4._backends.gfx950.plans import FusedPlan, Plan, TiledPlan
-from mxfp4._core.gates import SwiGLU
 from mxfp4._core.integers import ceil_div
 from mxfp4._runtime.program import Launch, Program
 
@@ -42,8 +41,7 @@ def _first_operands(call: Call, picks: Members, is_staged: bool = False) -> Memb
     staged_x = launches.matrix("staged") if is_staged else None
     if not (glu := call.first.epilogue.glu):
         return product_operands(call.first, picks=picks, staged_x=staged_x)
-    assert isinstance(glu, SwiGLU)
-    numbers = {"alpha": glu.alpha, "limit": glu.limit or math.inf, "up_offset": glu.up_offset}
+    numbers = gate_constants(glu, no_limit=math.inf)
     floats = torch.tensor(list(numbers.values()), dtype=torch.float32, device="cpu")
     gate: Members = dict(zip(numbers, floats.view(torch.uint32).tolist(), strict=True))
     gate["staged_out"] = launches.matrix("gated") if is_staged else None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mxfp4._backends.call import WEIGHT_OPERANDS
-from mxfp4._backends.enumerators import TYPE_NAMES, epilogue_macros
+from mxfp4._backends.enumerators import GATE_NAMES, TYPE_NAMES, epilogue_macros, gate_kind
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.gfx950 import formats
 from mxfp4._backends.gfx950.build import HipKernel
@@ -59,8 +59,13 @@ def product_operands(gemm: Gemm, index: int = 0, **given: Any) -> Members:
 
 
 def output_macros(gemm: Gemm) -> dict[str, int | str]:
-    gate = {"gated": bool(gemm.epilogue.glu), "bias_is_halves": gemm.epilogue.bias_is_halves}
-    return {**epilogue_macros(gemm), "shape_n": gemm.n, **gate}
+    return {
+        **epilogue_macros(gemm),
+        "shape_n": gemm.n,
+        "gated": bool(gemm.epilogue.glu),
+        "gate": GATE_NAMES[gate_kind(gemm.epilogue.glu)],
+        "bias_is_halves": gemm.epilogue.bias_is_halves,
+    }
 
 
 def launch(kernel: HipKernel, arguments: Members, workgroups: int, threads: int) -> Launch:

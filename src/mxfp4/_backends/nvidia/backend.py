@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from mxfp4._backends.call import Call
-from mxfp4._backends.fields import EXPERTS, FUSED, ROTATION, Fields
+from mxfp4._backends.enumerators import GATE_NAMES
+from mxfp4._backends.fields import EXPERTS, FUSED, ROTATION, Fields, with_gates
 from mxfp4._backends.gpu import Chip, GpuBackend
 from mxfp4._backends.nvidia import build, conversions, sorted_experts
 from mxfp4._core.format import Rule
@@ -19,10 +20,9 @@ from mxfp4._runtime.program import Launch, Program
 
 class NvidiaBackend(GpuBackend[Chip]):
     layout = SHUFFLED
-    implements: Mapping[str, Fields] = {
-        "dense": {**FUSED, **ROTATION},
-        **EXPERTS,
-    }
+    implements: Mapping[str, Fields] = with_gates(
+        {"dense": {**FUSED, **ROTATION}, **EXPERTS}, GATE_NAMES
+    )
     # Whether its kernels wait for their predecessors themselves.
     has_dependent_launch: bool
 

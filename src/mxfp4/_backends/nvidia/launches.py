@@ -4,9 +4,15 @@ from dataclasses import replace
 
 import torch
 
-from mxfp4._backends.enumerators import MODE_NAMES, TYPE_NAMES, epilogue_macros
+from mxfp4._backends.enumerators import (
+    GATE_NAMES,
+    MODE_NAMES,
+    TYPE_NAMES,
+    epilogue_macros,
+    gate_constants,
+    gate_kind,
+)
 from mxfp4._backends.gemm import Gemm
-from mxfp4._core.gates import SwiGLU
 from mxfp4._runtime.program import Launch
 
 WARP = 32
@@ -47,11 +53,11 @@ def operand_macros(gemm: Gemm) -> Macros:
 
 
 def gate_macros(gemm: Gemm) -> Macros:
-    glu = gemm.epilogue.glu or SwiGLU()
-    assert isinstance(glu, SwiGLU)
-    constants = {"alpha": glu.alpha, "limit": glu.limit or 0.0, "up_offset": glu.up_offset}
+    glu = gemm.epilogue.glu
+    constants = gate_constants(glu, no_limit=0.0)
     return {
-        "gated": gemm.epilogue.glu is not None,
+        "gated": glu is not None,
+        "gate": GATE_NAMES[gate_kind(glu)],
         "bias_is_halves": gemm.epilogue.bias_is_halves,
         **{name: _float_macro(value) for name, value in constants.items()},
     }

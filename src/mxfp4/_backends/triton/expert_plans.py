@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from mxfp4._backends.call import WEIGHT_OPERANDS, Call
+from mxfp4._backends.enumerators import gate_constants, gate_kind
 from mxfp4._backends.gemm import Gemm, Prologue
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.build import TritonKernel
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._backends.triton.plans import Plan, Rows, codes_dtype, main_loop_constants, stage
 from mxfp4._core.format import BLOCK
-from mxfp4._core.gates import SwiGLU
+from mxfp4._core.gates import Gate
 from mxfp4._core.integers import ceil_div, next_power_of_two
 from mxfp4._core.memory import ALIGNMENT
 from mxfp4._core.rotation import NORMALIZER, rotated_dtype
@@ -58,6 +60,11 @@ def _id_words(call: Call) -> int:
     return 2 if call.ids_dtype == torch.int64 else 1
 
 
+def gate_settings(glu: Gate | None) -> dict[str, Any]:
+    constants = gate_constants(glu, no_limit=0.0)
+    return {"GATE": gate_kind(glu), **{name.upper(): value for name, value in constants.items()}}
+
+
 def _sort(call: Call, chip: Chip) -> Program:
     picks, experts = call.first.m, call.first.groups
     pointers = dict.fromkeys(("ids", "order", "starts"), _INDEX)
@@ -92,8 +99,7 @@ def _product(call: Call, index: int, plan: Plan, chip: Chip, source: str, out: s
     if gemm.prologue.rotation:
         program, x = _rotate(chip, rows, gemm.k, x, f"rotated_{index}")
         gemm = _as_multiplied(gemm)
-    is_sorted, glu = _is_sorted(gemm), epilogue.glu or SwiGLU()
-    assert isinstance(glu, SwiGLU)
+    is_sorted = _is_sorted(gemm)
     if plan.staged:
         staging, x = stage(gemm, chip, rows, x, f"staged_{index}")
         program = program.then(staging)
@@ -121,9 +127,7 @@ def _product(call: Call, index: int, plan: Plan, chip: Chip, source: str, out: s
         HAS_BIAS=epilogue.bias_dtype is not None,
         BIAS_IS_HALVES=epilogue.bias_is_halves,
         GATED=epilogue.glu is not None,
-        ALPHA=glu.alpha,
-        LIMIT=glu.limit or 0.0,
-        UP_OFFSET=glu.up_offset,
+        **gate_settings(epilogue.glu),
         TOKENS=plan.tokens,
         FEATURES=plan.features,
         TILE_BLOCKS=plan.tile_k // BLOCK,

@@ -54,6 +54,7 @@ struct Picks {
 struct Gate {
   u32 alpha, limit, up_offset;  // the bits of floats
   Matrix staged_out;            // from gemm_tiled.hip to its next launch
+  u32 gate_cap, up_cap;         // the bits of floats, or 0 for none
 };
 
 struct Operands {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "formats.hpp"
+#include "gates.hpp"
 
 constexpr u32 kFeatures = SHAPE_N;
 constexpr Type kBias = Type::BIAS;
@@ -28,20 +29,6 @@ DEVICE Floats4 bias_at(const Operands& operands, u32 expert, u32 feature) {
     }
   }
   return values;
-}
-
-// SwiGLU. The limit is applied with comparisons, since a minimum would swallow NaN.
-DEVICE Vector<float, 2> gated(const Gate& gate, Floats4 sums) {
-  constexpr float kLog2E = 1.442695041f;
-  const float limit = bit_cast<float>(gate.limit), slope = -kLog2E * bit_cast<float>(gate.alpha);
-  const auto one = [&](float g, float up) INLINE {
-    g = g > limit ? limit : g;
-    up = up > limit ? limit : up;
-    up = up < -limit ? -limit : up;
-    const float sigmoid = __builtin_amdgcn_rcpf(1 + __builtin_amdgcn_exp2f(slope * g));
-    return g * sigmoid * (up + bit_cast<float>(gate.up_offset));
-  };
-  return {one(sums[0], sums[1]), one(sums[2], sums[3])};
 }
 
 // If it kWritesThrough, with `sc0 sc1`, the end of a short kernel finds nothing to flush from L2.

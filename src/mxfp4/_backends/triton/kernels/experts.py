@@ -11,6 +11,7 @@ The host never learns the routing, so the grid is for the worst case and spare p
 import triton
 import triton.language as tl
 
+from mxfp4._backends.triton.kernels.gates import apply_gate
 from mxfp4._backends.triton.kernels.main_loop import main_loop
 from mxfp4._backends.triton.kernels.operands import await_predecessor, store_output
 
@@ -80,17 +81,6 @@ def _sorted_tile(
 
 
 @triton.jit
-def _swiglu(
-    sums: tl.tensor, ALPHA: tl.constexpr, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr
-) -> tl.tensor:
-    gate, up = tl.split(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2))
-    if LIMIT > 0:  # tl.minimum would turn NaN into the limit
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-    return gate / (1 + tl.exp(-ALPHA * gate)) * (up + UP_OFFSET)
-
-
-@triton.jit
 def grouped_gemm(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -119,9 +109,12 @@ def grouped_gemm(
     HAS_BIAS: tl.constexpr,
     BIAS_IS_HALVES: tl.constexpr,
     GATED: tl.constexpr,
+    GATE: tl.constexpr,
     ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,  # or 0 for none
+    LIMIT: tl.constexpr,
     UP_OFFSET: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
     TOKENS: tl.constexpr,
     FEATURES: tl.constexpr,
     TILE_BLOCKS: tl.constexpr,
@@ -159,7 +152,7 @@ def grouped_gemm(
         sums += tl.load(bias + earlier_rows + places, features < N, 0).to(tl.float32)[None, :]
     rows = picks.to(tl.int64)
     if GATED:
-        gated = _swiglu(sums, ALPHA, LIMIT, UP_OFFSET)
+        gated = apply_gate(sums, GATE, ALPHA, LIMIT, UP_OFFSET, GATE_CAP, UP_CAP)
         columns = first_feature // 2 + tl.arange(0, FEATURES // 2)
         store_output(out, bias, rows, columns, gated, count, N // 2, False)
     else:

@@ -1,4 +1,4 @@
-// The epilogue of a gated product: adds the bias, applies SwiGLU and stores the result.
+// The epilogue of a gated product: adds the bias, applies the gate and stores the result.
 //
 // Gate and up rows alternate, so a lane's fragment holds both inputs of one output for two tokens,
 // and a warp tile makes one vector (8 values) of each token.
@@ -6,13 +6,7 @@
 
 #include "activations/tiles.cuh"
 #include "epilogue/epilogue.cuh"
-
-inline float swiglu(float gate, float up) {
-  constexpr float kAlpha = ALPHA, kLimit = LIMIT, kUpOffset = UP_OFFSET;  // a limit of 0 is none
-  constexpr float kLog2E = 0x1.715476p0f;
-  if (kLimit > 0) gate = min_or_nan(gate, kLimit), up = max_or_nan(min_or_nan(up, kLimit), -kLimit);
-  return gate * base_2_sigmoid(gate * (kAlpha * kLog2E)) * (kUpOffset == 0 ? up : up + kUpOffset);
-}
+#include "epilogue/gate_functions.cuh"
 
 // With kStages, it writes rows as stage_picks would for the bf16 tensor cores (see gather.cuh), so
 // that the second product can follow at once. In W4A8, each pair then has a scale of its own. With
@@ -56,7 +50,7 @@ class GateEpilogue {
   // The whole warp must call.
   void store(int fragment, float4 sums, const Residual& residual = {}) const {
     if (Type::BIAS != Type::kNone) add_to(sums, {bias_.x, bias_.x, bias_.y, bias_.y});
-    const float even = swiglu(sums.x, sums.z), odd = swiglu(sums.y, sums.w);
+    const float even = apply_gate(sums.x, sums.z), odd = apply_gate(sums.y, sums.w);
     const bool exists = fragment * kFragmentTokens < tokens_left_;
     Pair pair;
     if constexpr (kResidual == Type::kNone && Type::OUTPUT != Type::kFp32) {

@@ -103,13 +103,20 @@ FLOAT_OPERATION(min_or_nan, "min.NaN.f32")
 FLOAT_OPERATION(max_or_nan, "max.NaN.f32")
 #undef FLOAT_OPERATION
 
-// 1 / (1 + 2^-x), to within a few units in the last place.
-inline float base_2_sigmoid(float x) {
-  float power, result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-x));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+// These are right to within a few units in the last place, and flush subnormals.
+inline float approximate_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+inline float approximate_reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+inline float base_2_sigmoid(float x) { return approximate_reciprocal(1 + approximate_exp2(-x)); }
 
 // ---- Global memory ----
 
