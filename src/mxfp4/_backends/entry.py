@@ -15,6 +15,7 @@ QUANTIZER_ENTRY = Entry(
     [f"row_vectors = row_bytes // {ALIGNMENT}"],
     constants={"x_scales": 0},
 )
+DEQUANTIZER_ENTRY = Entry(("codes", "scales", "first_block", "out"))
 
 
 def as_rows(tensor: Tensor, alignment: int, most_row_bytes: float) -> tuple[Tensor, int]:

@@ -4,6 +4,7 @@ A piece is some of the weight's columns, so each sum is made whole and rounded o
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -29,6 +30,11 @@ def _multiply(gradient: Tensor, weight: PackedWeight, expander: Expander, out: T
         sums = out[:, first : first + width]
         expand(first // BLOCK, piece := memory[: n * sums.shape[1]].view(n, -1))
         torch.mm(gradient, piece, out=sums)  # which autocast leaves alone
+
+
+@dataclass(frozen=True)
+class ExpandedPlan:
+    """A GPU back end's plan to go this way, with its own dequantiser."""
 
 
 def run(call: Call, expander: Expander, operands: Sequence[Tensor], out: Tensor) -> None:
