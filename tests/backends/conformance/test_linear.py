@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import mxfp4
+from mxfp4._backends.nvidia import terms
+from mxfp4._core.rotation import rotate
 from tests.support import ALL_MODES, FLOATS, MODES, RULES, TOLERANCES, answer, assert_right
 
 
@@ -43,6 +45,17 @@ def test_types(target, dtype, out_dtype, activations):
     result = target.linear(x, weight, bias, activations=activations, out_dtype=out_dtype)
     assert result.dtype == (out_dtype or dtype)
     assert_right(result, answer(x, weight, bias, activations))
+
+
+@pytest.mark.parametrize(
+    ("n", "out_dtype", "rotation"), [(77, torch.bfloat16, None), (200, torch.float32, "hadamard32")]
+)
+def test_float32_in_ragged_pieces(target, n, out_dtype, rotation, monkeypatch):
+    monkeypatch.setattr(terms, "_PIECE_BYTES", 1 << 18)
+    weight = mxfp4.pack(mxfp4.quantize(target.randn(n, 288), rotation=rotation))
+    x, bias = target.randn(131, 320, dtype=torch.float32)[:, 32:], target.randn(n)
+    actual = target.linear(x, weight, bias, activations="unquantized", out_dtype=out_dtype)
+    assert_right(actual, answer(rotate(x) if rotation else x, weight, bias, "unquantized"), 1e-5)
 
 
 def test_bias_is_added_before_rounding(target):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mxfp4._backends import for_target, trials
+from mxfp4._backends.backward_trials import backward_call
 from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.hopper import Hopper, build, planner
@@ -104,6 +105,17 @@ def test_each_gate_keeps_to_the_largest_tiles_registers(glu):
 def test_the_rotation_compiles(name, dtype):
     plan, gemm = sample(name, x_dtype=dtype, rotation="hadamard32")
     assert most_spilled(plan, gemm) <= 2 * MOST_SPILLED_BYTES
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape", "dtype", "rotation"),
+    [(5, (1, 1001, 96), torch.bfloat16, "hadamard32"), (300, (8, 64, 96), torch.float32, None)],
+)
+def test_the_backward_pass_compiles_and_spills_nothing(rows, shape, dtype, rotation):
+    backend = for_target("sm_90")
+    call = backward_call(CUDA, rows, shape, SHUFFLED, dtype, rotation=rotation)
+    kernels = backend.kernels(call, next(backend.plans(call)))
+    assert list(map(spilled_bytes, kernels)) == [0] * 3
 
 
 def test_the_small_kernels_compile():

@@ -1,14 +1,13 @@
 """The back end for AMD's MI355X. Its kernels have run only in an emulator."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxfp4._backends.call import Call
-from mxfp4._backends.entry import QUANTIZER_ENTRY
+from mxfp4._backends.conversion import Quantization
 from mxfp4._backends.enumerators import GATE_NAMES
 from mxfp4._backends.fields import DENSE, EXPERTS, ROTATION, Fields, with_gates
 from mxfp4._backends.first_use import Subject
@@ -26,7 +25,7 @@ from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import HADAMARD
 from mxfp4._core.tensor import MXFP4Tensor
 from mxfp4._runtime import hip_clang, hip_runtime
-from mxfp4._runtime.launcher import Bound, Start
+from mxfp4._runtime.launcher import Start
 from mxfp4._runtime.program import Launch, Program
 
 # Offsets within a tile have 31 bits, and a tile has up to 64 rows.
@@ -81,10 +80,6 @@ class Gfx950(GpuBackend[int]):
     )
     most_row_bytes = _LARGEST_ROW_BYTES
 
-    def __init__(self, target: str | None = None) -> None:
-        super().__init__(target)
-        self._rotating_quantizer = functools.lru_cache(maxsize=1024)(self._bind_rotating_quantizer)
-
     def gpu(self, device: torch.device) -> Gpu | None:
         if device.type != "cuda" or not torch.version.hip:
             return None
@@ -135,35 +130,23 @@ class Gfx950(GpuBackend[int]):
         # The usual bound covers the fused plans.
         return max(super().pick_scratch_bytes(call), slots + call.first.k * torch.float32.itemsize)
 
-    def quantize_program(
-        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: int
-    ) -> Program:
-        return quantize_program(dtype, rows, k, rule)
+    def quantize_program(self, job: Quantization, chip: int) -> Program | None:
+        if job.column_length:
+            return None
+        program = quantize_program(job.dtype, job.rows, job.k, job.rule, job.rotates)
+        return program if _within_limits(job.k, program) else None
 
     def load(self, launches: Iterable[Launch], gpu: int) -> Start:
         return hip_runtime.launcher(gpu, [(build.function(s.kernel, gpu), s) for s in launches])
 
-    def _bind_rotating_quantizer(
-        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, device: torch.device
-    ) -> Bound:
-        program = quantize_program(dtype, rows, k, rule, rotates=True)
-        return self._bind(program, device, QUANTIZER_ENTRY)
-
-    def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
-        self._check(Subject(x.device))
-        return self._quantize(self._rotating_quantizer, x, rule)
-
-    def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
-        return self._quantize(self._quantizer, x, rule)
-
-    def _quantize(self, bound: Callable[..., Bound], x: Tensor, rule: Rule) -> MXFP4Tensor | None:
+    def quantize_unchecked(
+        self, x: Tensor, rule: Rule, rotates: bool = False
+    ) -> MXFP4Tensor | None:
         # Blocks are independent, so dense rows can be cut anew to fill every workgroup.
         rows = x.view(-1, K_TILE) if x.is_contiguous() and x.numel() % K_TILE == 0 else x
-        k = rows.shape[-1]
-        if not _within_limits(k, quantize_program(x.dtype, x.numel() // k, k, rule)):
+        if not (result := super().quantize_unchecked(rows, rule, rotates)):
             return None
-        result, leading = self._run_quantizer(bound, rows, rule), x.shape[:-1]
-        return MXFP4Tensor(result.codes.view(*leading, -1), result.scales.view(*leading, -1))
+        return MXFP4Tensor(*(t.view(*x.shape[:-1], -1) for t in (result.codes, result.scales)))
 
     def trials(self, device: torch.device, mode: Activations) -> Iterator[tuple[str, Gemm, Any]]:
         for name, (plan, options) in _TRIALS.items():
