@@ -1,4 +1,4 @@
-"""What only Hopper's backward pass has: a main loop for each width, splits, and a ring of stages."""
+"""What only Hopper's backward pass has: a main loop for each width, splits, and a ring."""
 
 import pytest
 import torch
