@@ -1,12 +1,14 @@
 """Runs a program. Every compiled back end, and every exported file, launches through this."""
 
 import itertools
+import os
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from mxfp4._core.integers import round_up
 from mxfp4._core.torch_internals import allocator
 from mxfp4._runtime.program import Launch, Packing, Program
 
@@ -16,6 +18,11 @@ Bound = Callable[..., None]
 Start = Callable[[Any, int], None]
 # Builds and loads launches that share their arguments, for the GPU of this index.
 Loader = Callable[[Sequence[Launch], int], Start]
+
+# An allocation costs about as much as a launch, so a call makes one for all its scratch buffers.
+# Where torch's cache is off, as under a sanitizer, each has its own, so that an overrun is seen.
+POOLS_SCRATCH = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
+_BUFFER_ALIGNMENT = 512  # as torch's allocator has it
 
 
 class Entry(NamedTuple):
@@ -63,18 +70,31 @@ def _steps(program: Program, entry: Entry) -> Iterator[tuple[list[str], str]]:
             yield set_up, f"start_{step}(({''.join(values)}), queue)"
 
 
+def allocations(program: Program) -> list[tuple[int, dict[str, int]]]:
+    """The bytes of each that a call makes, and the offsets of the scratch buffers in it."""
+    sizes = {buffer: size for buffer, size in program.scratch.items() if size}
+    if not POOLS_SCRATCH:
+        return [(size, {buffer: 0}) for buffer, size in sizes.items()]
+    offsets, end = {}, 0
+    for buffer, size in sizes.items():
+        offsets[buffer] = round_up(end, _BUFFER_ALIGNMENT)
+        end = offsets[buffer] + size
+    return [(end, offsets)] if offsets else []
+
+
 def binder_source(program: Program, entry: Entry, name: str) -> str:
     """Walking a program would cost every eager call, so it is written out once, as Python:
 
         def name(launches, load, allocator, Struct, gpu, current_queue):
-            new_staged = allocator(4096)
+            new_staged = allocator(4160)
             start_0 = load(launches[0:2], gpu)
-            pack_0 = Struct("@P16sPPP8sP").pack
+            pack_0 = Struct("@P16sPPP8sPP").pack
 
             def run(x, codes, scales, out):
                 queue = current_queue(gpu)
                 staged = (staged_buffer := new_staged()).data_ptr()
-                start_0(pack_0(x, b"...", codes, scales, out, b"...", staged), queue)
+                sums = staged + 4096
+                start_0(pack_0(x, b"...", codes, scales, out, b"...", staged, sums), queue)
 
             return run
 
@@ -82,9 +102,12 @@ def binder_source(program: Program, entry: Entry, name: str) -> str:
     to later work on the same queue.
     """
     outer, inner = [], [*entry.lines, "queue = current_queue(gpu)"]
-    for buffer, size in program.scratch.items():
-        outer.append(f"new_{buffer} = allocator({size})")
-        inner.append(f"{buffer} = ({buffer}_buffer := new_{buffer}()).data_ptr()")
+    for size, offsets in allocations(program):
+        first, *others = offsets
+        outer.append(f"new_{first} = allocator({size})")
+        inner.append(f"{first} = ({first}_buffer := new_{first}()).data_ptr()")
+        inner += [f"{buffer} = {first} + {offsets[buffer]}" for buffer in others]
+    inner += [f"{buffer} = 0" for buffer, size in program.scratch.items() if not size]
     for set_up, start in _steps(program, entry):
         outer += set_up
         inner.append(start)

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 
+from mxfp4._runtime import launcher
 from tests.backends.gfx950.emulator import Memory
 
 
@@ -48,4 +49,5 @@ def addressed_tensors():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "data_ptr", recording_data_ptr)
+        patch.setattr(launcher, "POOLS_SCRATCH", False)  # so that each buffer has its own bounds
         yield memory

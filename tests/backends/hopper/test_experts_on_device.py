@@ -13,6 +13,7 @@ from mxfp4._backends.hopper.expert_plans import SortedPlan, UnsortedPlan
 from mxfp4._backends.nvidia import sorted_experts
 from mxfp4._backends.nvidia.expert_operands import pick_slots
 from mxfp4._core.errors import RejectedBuildError
+from mxfp4._runtime.launcher import allocations
 from tests.backends.hopper.sample_plans import EXPERT_TILINGS
 from tests.experts import GPT_OSS, Mixture, assert_close
 from tests.support import ALL_MODES
@@ -28,7 +29,7 @@ def run(plan, layer, x, ids, weights, activations="unquantized"):
     call, operands = layer.described(x, ids, weights, activations)
     mix = HOPPER.prepare_unchecked(call, chosen := plan(call))
     # Scratch memory is never cleared, so it may hold anything.
-    for size in chosen.program(call).scratch.values():
+    for size, _ in allocations(chosen.program(call)):
         torch.full((size,), 255, dtype=torch.uint8, device=CUDA)
     mix(operands, out := torch.full_like(x, torch.nan))
     return out
