@@ -2,18 +2,9 @@
 
 import numpy as np
 
-from . import lanewise
 from .opcodes import opcode
-from .vector import _F32, _HALF, _PACKED, _fma, _packed, _sources
+from .vector import _HALF, _PACKED, _packed
 from .wave import WORD
-
-
-@opcode("v_fmamk_f32", "v_fmaak_f32")
-def _multiply_add(wave, instruction):
-    """One operand is a literal. In the text they stand in the order of a * b + c."""
-    destination, *operands = instruction.operands
-    result = _fma(*_sources(wave, instruction, operands, [_F32] * 3))
-    lanewise.write(wave, instruction, destination, result)
 
 
 @opcode("v_max3_u16")

@@ -148,7 +148,9 @@ for _type in "u16", "i16", "u32", "i32", "f32":
 _define("v_add_f32", operator.add)
 _define("v_sub_f32", operator.sub)
 _define("v_mul_f32", operator.mul)
-_define("v_fma_f32", _fma)
+# The last two have a literal operand. In the text they stand in the order of a * b + c.
+for _name in "v_fma_f32", "v_fmamk_f32", "v_fmaak_f32":
+    _define(_name, _fma)
 _define("v_rcp_f32", np.reciprocal)
 _define("v_rcp_iflag_f32", np.reciprocal)
 _define("v_exp_f32", lambda a: lanewise.flush_subnormals(np.exp2(a)))
