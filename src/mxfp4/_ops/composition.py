@@ -126,7 +126,7 @@ def mixed(call: Call, *runs: Run) -> Run:
         x, ids, weights = (named[n].view(call.tokens, -1) for n in ("x", "ids", "routing_weights"))
         biases = named.get("bias"), named.get("second_bias")
         layer = call.first.groups, biases, not epilogue.bias_is_halves, glu
-        out.view(x.shape).copy_(mixture(x, ids, weights, product, *layer))
+        out.view(x.shape).copy_(mixture(x, ids, weights, product, *layer, (gate_picks, sum_picks)))
 
     return run
 
@@ -140,11 +140,13 @@ def mixture(
     biases: tuple[Tensor | None, Tensor | None],
     interleaved: bool,
     glu: Callable[[Tensor, Tensor], Tensor],
+    steps: tuple[Callable[..., Tensor], Callable[..., Tensor]],
 ) -> Tensor:
-    """A layer of `count` experts on matrices, round its two grouped products, in float32."""
-    gated = gate_picks(product(0, x, ids), ids, count, biases[0], interleaved, glu)
+    """A layer of `count` experts on matrices. `steps` do what `gate_picks` and `sum_picks` do."""
+    gate, total = steps
+    gated = gate(product(0, x, ids), ids, count, biases[0], interleaved, glu)
     picks = ids.reshape(ids.shape[0] * ids.shape[1], 1)
-    return sum_picks(product(1, gated.to(x.dtype), picks), ids, weights, count, biases[1])
+    return total(product(1, gated.to(x.dtype), picks), ids, weights, count, biases[1])
 
 
 def _is_kept(ids: Tensor, count: int) -> Tensor:

@@ -36,6 +36,10 @@ _DISPATCHED_KEYS = _WATCHERS | internals.dispatch_key_bits(
 )
 
 
+def _is_dispatched(keys: int) -> bool:
+    return bool(keys & _DISPATCHED_KEYS & ~internals.excluded_dispatch_keys().raw_repr())
+
+
 def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
@@ -70,9 +74,22 @@ def needs_operator(tensors: Mapping[str, object], *, can_record: bool = False) -
         if internals.is_in_forward_mode() and _has_tangent(tensor):
             raise ValueError(f"{name} has a tangent, but mxfp4 has no forward mode; detach it")
         keys |= internals.dispatch_keys(tensor).raw_repr()
-    if keys & _DISPATCHED_KEYS & ~internals.excluded_dispatch_keys().raw_repr():
+    if _is_dispatched(keys):
         return True
     return not can_record and any(map(wants_gradient, tensors.values()))
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether they can go directly to a kernel that has no operator. It refuses nothing."""
+    if torch.compiler.is_dynamo_compiling() or internals.is_in_forward_mode():
+        return False
+    keys = internals.included_dispatch_keys().raw_repr()
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+                return False
+            keys |= internals.dispatch_keys(tensor).raw_repr()
+    return not _is_dispatched(keys)
 
 
 def are_alike(tensors: Mapping[str, Tensor]) -> tuple[str, dict[str, Any]]:

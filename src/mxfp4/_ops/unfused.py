@@ -1,13 +1,15 @@
-"""Experts with any gate, gradients or adapters. Back ends run the products, and torch the rest."""
+"""Experts with any gate, gradients or adapters. steps.py does what follows each product."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mxfp4._core.experts import ExpertWeights
-from mxfp4._ops import checks, composition, planning
+from mxfp4._core.gates import is_described
+from mxfp4._ops import checks, composition, planning, steps
 from mxfp4._ops.grouped import grouped_linear
 from mxfp4._ops.low_rank import LowRank, Tiles
 
@@ -50,5 +52,8 @@ def moe(
         checks.check_gated(gated := glu(gate, up), (len(gate), intermediate))
         return gated
 
-    layer = count, (gate_up.bias, down.bias), interleaved, checked_glu
-    return composition.mixture(x, ids, weights, product, *layer).to(x.dtype)
+    gate = glu if is_described(glu) else checked_glu
+    layer = count, (gate_up.bias, down.bias), interleaved, gate
+    form = x.dtype, options[-1]
+    both = partial(steps.gate_picks, *form), partial(steps.sum_picks, *form)
+    return composition.mixture(x, ids, weights, product, *layer, both)

@@ -22,6 +22,8 @@ _MODULES = {
     "sort_picks": "experts",
     "grouped_gemm": "experts",
     "sum_picks": "experts",
+    "gate_picks": "steps",
+    "sum_picks_backward": "steps",
 }
 _POINTER_TYPES = {
     torch.bfloat16: "*bf16",

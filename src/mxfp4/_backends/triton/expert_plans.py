@@ -2,19 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 
 from mxfp4._backends.call import WEIGHT_OPERANDS, Call
-from mxfp4._backends.enumerators import gate_constants, gate_kind
 from mxfp4._backends.gemm import Gemm, Prologue
+from mxfp4._backends.step_call import StepCall
 from mxfp4._backends.triton import planner
 from mxfp4._backends.triton.build import TritonKernel
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._backends.triton.plans import Plan, Rows, codes_dtype, main_loop_constants, stage
+from mxfp4._backends.triton.step_plans import gate_settings, id_words, sum_picks
 from mxfp4._core.format import BLOCK
-from mxfp4._core.gates import Gate
 from mxfp4._core.integers import ceil_div, next_power_of_two
 from mxfp4._core.memory import ALIGNMENT
 from mxfp4._core.rotation import NORMALIZER, rotated_dtype
@@ -56,22 +55,13 @@ def _dense_rows(dtype: torch.dtype, buffer: str, k: int) -> Rows:
     return Rows(dtype, buffer, 0, k * dtype.itemsize // ALIGNMENT)
 
 
-def _id_words(call: Call) -> int:
-    return 2 if call.ids_dtype == torch.int64 else 1
-
-
-def gate_settings(glu: Gate | None) -> dict[str, Any]:
-    constants = gate_constants(glu, no_limit=0.0)
-    return {"GATE": gate_kind(glu), **{name.upper(): value for name, value in constants.items()}}
-
-
 def _sort(call: Call, chip: Chip) -> Program:
     picks, experts = call.first.m, call.first.groups
     pointers = dict.fromkeys(("ids", "order", "starts"), _INDEX)
     kernel = TritonKernel.of(
         "sort_picks", chip, 4, 1, **pointers, EXPERTS=experts, TILE=_SORTED_AT_ONCE
     )
-    launch = kernel.launch((experts, 1), *pointers, picks, _id_words(call))
+    launch = kernel.launch((experts, 1), *pointers, picks, id_words(call.ids_dtype))
     sizes = {"order": picks * _INDEX.itemsize, "starts": (experts + 1) * _INDEX.itemsize}
     return Program((launch,), sizes)
 
@@ -138,29 +128,17 @@ def _product(call: Call, index: int, plan: Plan, chip: Chip, source: str, out: s
         (tiles * ceil_div(gemm.n, plan.features), 1),
         *(x.buffer, x.scales, *WEIGHT_OPERANDS[index], out),
         *(("ids", "order", "starts") if is_sorted else ("ids", 0, 0)),
-        *(gemm.m, _id_words(call), picks_per_row, x.row_vectors),
+        *(gemm.m, id_words(call.ids_dtype), picks_per_row, x.row_vectors),
     )
     return program.then(Program((launch,), {}))
 
 
-def _sum(call: Call, chip: Chip, source: str) -> Program:
-    assert call.routing_dtype
-    hidden = call.first.k
-    kernel = TritonKernel.of(
-        "sum_picks",
-        chip,
-        warps=2,
-        outputs=torch.float32,
-        ids=_INDEX,
-        weights=call.routing_dtype,
-        out=call.first.x.dtype,
-        N=hidden,
-        EXPERTS=call.first.groups,
-        FEATURES=_ADDED_FEATURES,
-    )
-    grid = call.tokens * ceil_div(hidden, _ADDED_FEATURES), 1
-    values = source, "ids", "routing_weights", "out", call.tokens, call.top_k, _id_words(call)
-    return Program((kernel.launch(grid, *values),), {})
+def _sum(call: Call, chip: Chip) -> Program:
+    assert call.ids_dtype
+    gemm = call.first
+    sizes = call.tokens, call.top_k, gemm.groups, gemm.k
+    step = StepCall(*sizes, gemm.x.dtype, call.device, call.ids_dtype, None, call.routing_dtype)
+    return Program((sum_picks(step, chip, 2 * chip.warp_lanes, _ADDED_FEATURES),), {})
 
 
 @dataclass(frozen=True)
@@ -174,13 +152,13 @@ class ExpertPlan:
             return start.then(_product(call, 0, self.first, chip, "x", "out"))
         between = {
             "gated": down.m * down.k * down.x.dtype.itemsize,
-            "outputs": down.m * down.n * torch.float32.itemsize,
+            "sums": down.m * down.n * torch.float32.itemsize,
         }
         return (
             start.then(Program((), between))
             .then(_product(call, 0, self.first, chip, "x", "gated"))
-            .then(_product(call, 1, self.second, chip, "gated", "outputs"))
-            .then(_sum(call, chip, "outputs"))
+            .then(_product(call, 1, self.second, chip, "gated", "sums"))
+            .then(_sum(call, chip))
         )
 
 

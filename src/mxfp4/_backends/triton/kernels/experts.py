@@ -17,7 +17,7 @@ from mxfp4._backends.triton.kernels.operands import await_predecessor, store_out
 
 
 @triton.jit
-def _experts_of(
+def experts_of(
     ids: tl.tensor, id_words: tl.tensor, picks: tl.tensor, count: tl.tensor, EXPERTS: tl.constexpr
 ) -> tl.tensor:
     """EXPERTS where a pick is skipped or past `count`. One build takes int32 and int64 ids."""
@@ -43,14 +43,14 @@ def sort_picks(
 
     earlier = tl.zeros((TILE,), tl.int32)
     for first in range(0, count, TILE):
-        experts = _experts_of(ids, id_words, first + tl.arange(0, TILE), count, EXPERTS)
+        experts = experts_of(ids, id_words, first + tl.arange(0, TILE), count, EXPERTS)
         earlier += (experts < expert).to(tl.int32)
     place = tl.sum(earlier)
     tl.store(starts + expert, place)
 
     for first in range(0, count, TILE):
         picks = first + tl.arange(0, TILE)
-        is_own = (_experts_of(ids, id_words, picks, count, EXPERTS) == expert).to(tl.int32)
+        is_own = (experts_of(ids, id_words, picks, count, EXPERTS) == expert).to(tl.int32)
         tl.store(order + place + tl.cumsum(is_own, 0) - 1, picks, is_own != 0)
         place += tl.sum(is_own)
     if expert == EXPERTS - 1:
@@ -130,7 +130,7 @@ def grouped_gemm(
     if SORTED:
         expert, picks = _sorted_tile(order, starts, tile, count, EXPERTS, PADDED_EXPERTS, TOKENS)
     else:
-        expert = _experts_of(ids, id_words, tile, count, EXPERTS)
+        expert = experts_of(ids, id_words, tile, count, EXPERTS)
         picks = tl.where(tl.arange(0, TOKENS) == 0, tile, count)
     if expert == EXPERTS:
         return
@@ -160,9 +160,29 @@ def grouped_gemm(
 
 
 @triton.jit
+def load_sums(
+    sums: tl.tensor,
+    biases: tl.tensor,
+    pick: tl.tensor,
+    expert: tl.tensor,
+    features: tl.tensor,
+    N: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
+) -> tl.tensor:
+    """With the expert's bias. A skipped pick's row may never have been written, and gives zeros."""
+    exists = (expert < EXPERTS) & (features < N)
+    values = tl.load(sums + tl.cast(pick, tl.int64) * N + features, exists, 0)
+    if HAS_BIAS:
+        values += tl.load(biases + expert.to(tl.int64) * N + features, exists, 0).to(tl.float32)
+    return values
+
+
+@triton.jit
 def sum_picks(
-    outputs: tl.tensor,
+    sums: tl.tensor,
     ids: tl.tensor,
+    biases: tl.tensor,
     weights: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -170,18 +190,17 @@ def sum_picks(
     id_words: tl.tensor,
     N: tl.constexpr,
     EXPERTS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     FEATURES: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
     ROW_TILES: tl.constexpr = (N + FEATURES - 1) // FEATURES
     token = tl.program_id(0) // ROW_TILES
     features = tl.program_id(0) % ROW_TILES * FEATURES + tl.arange(0, FEATURES)
-    sums = tl.zeros((FEATURES,), tl.float32)
+    total = tl.zeros((FEATURES,), tl.float32)
     await_predecessor(EARLY_LAUNCH)
     for pick in range(token * top_k, (token + 1) * top_k):
-        # A skipped pick's row was never written, and its weight may be NaN.
-        is_kept = _experts_of(ids, id_words, pick, tokens * top_k, EXPERTS) < EXPERTS
-        row = outputs + tl.cast(pick, tl.int64) * N
-        weight = tl.load(weights + pick, is_kept, 0).to(tl.float32)
-        sums += weight * tl.load(row + features, is_kept & (features < N), 0)
-    tl.store(out + token.to(tl.int64) * N + features, sums.to(out.dtype.element_ty), features < N)
+        expert = experts_of(ids, id_words, pick, tokens * top_k, EXPERTS)
+        weight = tl.load(weights + pick, expert < EXPERTS, 0).to(tl.float32)  # or it may be NaN
+        total += weight * load_sums(sums, biases, pick, expert, features, N, EXPERTS, HAS_BIAS)
+    tl.store(out + token.to(tl.int64) * N + features, total.to(out.dtype.element_ty), features < N)

@@ -64,7 +64,7 @@ def _gelu_tanh(g: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def gate_factor(
+def _gate_factor(
     g: tl.tensor,
     GATE: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -94,7 +94,7 @@ def gate_factor(
 
 
 @triton.jit
-def up_factor(
+def _up_factor(
     u: tl.tensor, LIMIT: tl.constexpr, UP_OFFSET: tl.constexpr, UP_CAP: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     if UP_CAP > 0:
@@ -118,6 +118,25 @@ def apply_gate(
 ) -> tl.tensor:
     """Along each row of sums, gates and ups alternate."""
     g, u = tl.split(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2))
-    of_gate, _ = gate_factor(g, GATE, ALPHA, LIMIT, GATE_CAP)
-    of_up, _ = up_factor(u, LIMIT, UP_OFFSET, UP_CAP)
+    of_gate, _ = _gate_factor(g, GATE, ALPHA, LIMIT, GATE_CAP)
+    of_up, _ = _up_factor(u, LIMIT, UP_OFFSET, UP_CAP)
     return of_gate * of_up
+
+
+@triton.jit
+def gate_gradient(
+    sums: tl.tensor,
+    gradient: tl.tensor,
+    GATE: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
+    GATE_CAP: tl.constexpr,
+    UP_CAP: tl.constexpr,
+) -> tl.tensor:
+    """That of one row of sums, given that of its outputs."""
+    g, u = tl.split(sums.reshape(gradient.shape[0], 2))
+    of_gate, gate_slope = _gate_factor(g, GATE, ALPHA, LIMIT, GATE_CAP)
+    of_up, up_slope = _up_factor(u, LIMIT, UP_OFFSET, UP_CAP)
+    pairs = tl.join(gradient * (of_up * gate_slope), gradient * (of_gate * up_slope))
+    return pairs.reshape(sums.shape[0])
