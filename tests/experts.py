@@ -56,6 +56,17 @@ def gated_by_experts(target, glu, gate, up):
     return mxfp4.moe(x, experts, ids, x[:, :1] + 1, backend=target.backend).double().cpu()
 
 
+def gated_by_linear(target, glu, gate, up):
+    """The same from a dense product, whose bfloat16 input every kernel with a gate takes."""
+    bias = torch.cat((gate, up)).flatten().to(target.device)
+    weight = mxfp4.quantize(torch.zeros(len(bias), 32), backend="reference").to(target.device)
+    x = torch.zeros(1, 32, dtype=torch.bfloat16, device=target.device)
+    options = {"activations": "unquantized", "out_dtype": torch.float32, "backend": target.backend}
+    return (
+        mxfp4.linear(x, mxfp4.pack(weight), bias, glu=glu, **options).view_as(gate).double().cpu()
+    )
+
+
 @dataclass
 class Mixture:
     """Each product's outputs have a deviation of about 3, so that gpt-oss's limit matters."""

@@ -5,11 +5,12 @@ import torch
 
 import mxfp4
 from tests.backends.conformance.test_moe import check, mixture
-from tests.experts import OTHER_GATES, by_definition, gated_by_experts
+from tests.experts import OTHER_GATES, by_definition, gated_by_experts, gated_by_linear
 from tests.fusion import EVERYTHING, Fused
 from tests.support import ALL_MODES
 
 every_gate = pytest.mark.parametrize("glu", OTHER_GATES, ids=repr)
+both_calls = pytest.mark.parametrize("gated_by", [gated_by_experts, gated_by_linear])
 
 
 @every_gate
@@ -28,23 +29,25 @@ def test_another_gate_in_each_mode(target, activations):
 
 
 @every_gate
-def test_each_gate_value_by_value(target, glu):
+@both_calls
+def test_each_gate_value_by_value(target, glu, gated_by):
     """Far closer than GELU's two forms are to each other."""
     sizes = torch.cat((torch.linspace(0, 12, 96), torch.logspace(-12, 12, 32)))
     gate = torch.cat((sizes, -sizes)).view(-1, 32)
     up = gate.flatten()[torch.randperm(gate.numel())].view_as(gate)
-    result = gated_by_experts(target, glu, gate, up)
+    result = gated_by(target, glu, gate, up)
     expected, mirrored = (by_definition(glu, g.double(), up.double()) for g in (gate, gate.abs()))
     # In torch, 1 + erf and 1 + tanh cancel for negative gates.
     assert ((result - expected).abs() <= 2e-5 * expected.abs() + 1e-6 * mirrored.abs()).all()
 
 
 @every_gate
-def test_each_gate_of_infinities_and_nan(target, glu):
+@both_calls
+def test_each_gate_of_infinities_and_nan(target, glu, gated_by):
     """A cap makes an infinity finite, and none may swallow a NaN."""
     values = torch.tensor([torch.nan, torch.inf, -torch.inf, 1.0])
     gate, up = torch.cartesian_prod(values, values).T[..., None].repeat(1, 1, 32)
-    result = gated_by_experts(target, glu, gate, up)
+    result = gated_by(target, glu, gate, up)
     expected = by_definition(glu, gate.double(), up.double())
     is_finite = expected.isfinite()
     assert torch.equal(result.isfinite(), is_finite)

@@ -52,8 +52,8 @@ def test_the_grouped_product_alone(family):
 @pytest.mark.parametrize("family", ["few", thorough("tiled")], indirect=True)
 def test_each_gate_is_fused_and_accurate(family, monkeypatch, glu):
     monkeypatch.delattr(composition, "mixed")  # which would let torch apply the gate
-    gates.test_each_gate_value_by_value(TARGET, glu)
-    gates.test_each_gate_of_infinities_and_nan(TARGET, glu)
+    gates.test_each_gate_value_by_value(TARGET, glu, gates.gated_by_experts)
+    gates.test_each_gate_of_infinities_and_nan(TARGET, glu, gates.gated_by_experts)
 
 
 @pytest.mark.parametrize("family", ["fused", "tiled"], indirect=True)

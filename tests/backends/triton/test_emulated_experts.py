@@ -43,8 +43,8 @@ def test_sorted_rotated_and_quantised(launched):
 @pytest.mark.thorough
 @gates.every_gate
 def test_each_gate_is_fused_and_accurate(launched, glu):
-    gates.test_each_gate_value_by_value(TARGET, glu)
-    gates.test_each_gate_of_infinities_and_nan(TARGET, glu)
+    gates.test_each_gate_value_by_value(TARGET, glu, gates.gated_by_experts)
+    gates.test_each_gate_of_infinities_and_nan(TARGET, glu, gates.gated_by_experts)
     assert "sum_picks" in launched
 
 
