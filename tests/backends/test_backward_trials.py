@@ -1,4 +1,4 @@
-"""The first-use check of a backward pass and of a dequantiser, on a made-up back end."""
+"""The first-use check of a backward pass and of conversions, on a made-up back end."""
 
 from functools import partial
 
@@ -12,7 +12,7 @@ from mxfp4._backends.first_use import CheckedBackend, Subject
 from mxfp4._core.layouts import SHUFFLED
 from tests.backends.conformance import test_backward as conformance
 from tests.backends.installing import installed
-from tests.support import Target
+from tests.support import Target, assert_same_bytes
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.filterwarnings("error")
@@ -39,8 +39,8 @@ class Spoilt(CheckedBackend):
         if call.first.is_backward:
             self.spoil(call, out)
 
-    def quantize_unchecked(self, x, rule):
-        return reference.Reference().quantize(x, rule)
+    def quantize_unchecked(self, x, rule, rotates=False):
+        return reference.Reference().quantize(x, rule)  # which is wrong if it `rotates`
 
     def quantize_kernels(self, device):
         return ()
@@ -86,6 +86,15 @@ def test_a_dequantiser_that_loses_the_sign_of_zero_is_not_used():
     x = mxfp4.quantize(torch.full((32,), -0.0), backend="reference")
     with installed(Unsigned()), pytest.warns(RuntimeWarning, match=r"dequantiser got \d+ of"):
         assert x.dequantize().signbit().all()
+
+
+def test_a_quantiser_that_fails_to_rotate_is_used_only_for_the_rest():
+    x, rotation = torch.randn(3, 64), "hadamard32"
+    expected = mxfp4.quantize(x, rotation=rotation, backend="reference")
+    with installed(Spoilt()):
+        with pytest.warns(RuntimeWarning, match="quantiser got a rotated"):
+            assert_same_bytes(mxfp4.quantize(x, rotation=rotation), expected)
+        mxfp4.quantize(x, backend="cpu")
 
 
 def test_a_back_end_with_no_dequantiser_has_none_to_check_during_capture(monkeypatch):

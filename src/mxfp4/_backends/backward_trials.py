@@ -1,20 +1,17 @@
-"""The first-use check's trials of the backward pass, and of dequantising."""
+"""The first-use check's trials of the backward pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from itertools import product
 
 import torch
-from torch import Tensor
 
 from mxfp4._backends import trials
 from mxfp4._backends.call import Call, Run
 from mxfp4._core.accuracy import excess_error
 from mxfp4._core.experts import Stack
-from mxfp4._core.format import BLOCK, BLOCK_BYTES, FLOAT_DTYPES, NAN_SCALE, encode
+from mxfp4._core.format import BLOCK, NAN_SCALE, encode
 from mxfp4._core.layouts import PLAIN, Layout
 from mxfp4._core.rotation import HADAMARD, Rotation
-from mxfp4._core.tensor import MXFP4Tensor
 
 _CPU = torch.device("cpu")
 # Exponents. Extreme scales send some kernels down a slow path, so mild ones are tried too.
@@ -92,24 +89,3 @@ def differences(run: Run, call: Call, generator: torch.Generator) -> Iterator[st
                 continue
         if difference := trials.difference(call, actual, expected):
             yield difference
-
-
-def dequantizer_faults(
-    dequantize: Callable[[MXFP4Tensor, torch.dtype], Tensor | None],
-    device: torch.device,
-    generator: torch.Generator,
-) -> Iterator[str]:
-    """Tries each scale, on enough random codes to meet them all. Even a zero's sign must match."""
-    draw = partial(torch.randint, generator=generator, device=_CPU, dtype=torch.uint8)
-    rows, blocks = 257, 5
-    codes = draw(256, (rows, blocks * BLOCK_BYTES))
-    scales = (torch.arange(rows * blocks, device=_CPU) % 256).to(torch.uint8).view(rows, blocks)
-    for rotation, dtype in product((None, HADAMARD), FLOAT_DTYPES):
-        x = MXFP4Tensor(codes, scales, rotation=rotation)
-        if (result := dequantize(x.to(device), dtype)) is None:
-            continue
-        actual, expected = result.to(_CPU), x._decoded(dtype)
-        is_same = (actual == expected) & (actual.signbit() == expected.signbit())
-        if wrong := int((~(is_same | actual.isnan() & expected.isnan())).sum()):
-            kind = f"rotated {dtype}" if rotation else dtype
-            yield f"its dequantiser got {wrong} of {expected.numel()} {kind} values wrong"

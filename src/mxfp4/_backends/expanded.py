@@ -3,7 +3,9 @@
 A piece is some of the weight's columns, so each sum is made whole and rounded once.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from mxfp4._backends.call import Call
 from mxfp4._core.format import BLOCK
+from mxfp4._core.integers import ceil_div
 from mxfp4._core.tensor import PackedWeight
 
 # Fills a contiguous [N, columns] with one weight's values, from this block of each row on.
@@ -19,17 +22,34 @@ Expander = Callable[[PackedWeight], Expand]
 
 _CPU_PIECE_ELEMENTS = 1 << 22
 _GPU_PIECE_ELEMENTS = 1 << 25
+_settings_lock = threading.Lock()  # autograd has a thread for each GPU
+
+
+@contextlib.contextmanager
+def _float32_sums() -> Iterator[None]:
+    """By default, torch lets cuBLAS round each part of a split sum to bfloat16."""
+    settings = torch.backends.cuda.matmul
+    with _settings_lock:
+        if was_allowed := settings.allow_bf16_reduced_precision_reduction:
+            settings.allow_bf16_reduced_precision_reduction = False
+        try:
+            yield
+        finally:
+            if was_allowed:
+                settings.allow_bf16_reduced_precision_reduction = True
 
 
 def _multiply(gradient: Tensor, weight: PackedWeight, expander: Expander, out: Tensor) -> None:
     (n, k), expand = weight.shape, expander(weight)
     elements = _CPU_PIECE_ELEMENTS if out.is_cpu else _GPU_PIECE_ELEMENTS
-    width = min(k, max(1, elements // (n * BLOCK)) * BLOCK)
+    pieces = ceil_div(k, max(1, elements // (n * BLOCK)) * BLOCK)
+    width = ceil_div(k, pieces * BLOCK) * BLOCK  # alike, since a sliver would leave cores idle
     memory = gradient.new_empty(n * width)
     for first in range(0, k, width):
         sums = out[:, first : first + width]
         expand(first // BLOCK, piece := memory[: n * sums.shape[1]].view(n, -1))
-        torch.mm(gradient, piece, out=sums)  # which autocast leaves alone
+        with contextlib.nullcontext() if out.is_cpu else _float32_sums():
+            torch.mm(gradient, piece, out=sums)  # which autocast leaves alone
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from mxfp4._backends import backward_trials, trials
+from mxfp4._backends import backward_trials, conversion_trials, trials
 from mxfp4._backends.base import Backend, first_accepted
 from mxfp4._backends.call import Call, Run
 from mxfp4._backends.gemm import Gemm
@@ -26,7 +26,8 @@ class Subject(NamedTuple):
     mode: Activations = "mxfp4"
     has_picks: bool = False
     is_fused: bool = False  # of a dense product
-    task: Literal["forward", "backward", "dequantize"] = "forward"
+    # "quantize" is for the quantiser's other forms: those that rotate or transpose.
+    task: Literal["forward", "backward", "quantize", "dequantize"] = "forward"
 
     @classmethod
     def of(cls, call: Call) -> "Subject":
@@ -49,7 +50,9 @@ class CheckedBackend(Backend):
     def prepare_unchecked(self, call: Call, plan: Any) -> Run: ...
 
     @abstractmethod
-    def quantize_unchecked(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None: ...
+    def quantize_unchecked(
+        self, x: Tensor, rule: Rule, rotates: bool = False
+    ) -> MXFP4Tensor | None: ...
 
     def dequantize_unchecked(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor | None:
         """A back end with a kernel overrides this. Any other leaves the tensor to the next."""
@@ -86,7 +89,14 @@ class CheckedBackend(Backend):
 
     def quantize(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
         self._check(Subject(x.device))
+        if x.stride(-1) != 1:
+            self._check(Subject(x.device, task="quantize"))
         return self.quantize_unchecked(x, rule)
+
+    def quantize_rotated(self, x: Tensor, rule: Rule) -> MXFP4Tensor | None:
+        self._check(Subject(x.device))
+        self._check(Subject(x.device, task="quantize"))
+        return self.quantize_unchecked(x, rule, rotates=True)
 
     def dequantize(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor | None:
         if type(self).dequantize_unchecked is not CheckedBackend.dequantize_unchecked:
@@ -158,7 +168,11 @@ class CheckedBackend(Backend):
         generator = torch.Generator("cpu").manual_seed(0)  # the caller's random numbers stay as is
         if subject.task == "dequantize":
             dequantize = self.dequantize_unchecked
-            yield from backward_trials.dequantizer_faults(dequantize, subject.device, generator)
+            yield from conversion_trials.dequantizer_faults(dequantize, subject.device, generator)
+            return
+        if subject.task == "quantize":
+            quantize = self.quantize_unchecked
+            yield from conversion_trials.quantizer_faults(quantize, subject.device, generator)
             return
         if subject == Subject(subject.device):
             yield from trials.quantizer_faults(self.quantize_unchecked, subject.device, generator)

@@ -37,3 +37,11 @@ def test_each_kind_of_plan_meets_the_contract_on_ragged_shapes(staged, split):
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_the_first_use_check_finds_no_fault(mode, has_picks):
     assert list(BACKEND.faults(Subject(GPU, mode, has_picks))) == []
+
+
+@pytest.mark.parametrize(
+    ("task", "has_picks"),
+    [("backward", False), ("backward", True), ("quantize", False), ("dequantize", False)],
+)
+def test_the_other_first_use_checks_find_no_fault(task, has_picks):
+    assert list(BACKEND.faults(Subject(GPU, "unquantized", has_picks, task=task))) == []

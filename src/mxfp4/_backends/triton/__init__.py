@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import torch
 
 from mxfp4._backends.call import Call
-from mxfp4._backends.fields import DENSE, EXPERTS, Fields
+from mxfp4._backends.conversion import Dequantization, Quantization
+from mxfp4._backends.fields import BACKWARD, DENSE, EXPERTS, Fields
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import GpuBackend
-from mxfp4._backends.triton import build, expert_plans, planner, plans
+from mxfp4._backends.triton import backward_plans, build, conversions, expert_plans, planner, plans
 from mxfp4._backends.triton.chips import TYPICAL, Chip, chip_of
-from mxfp4._core.format import Activations, Rule
+from mxfp4._core.format import Activations
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._runtime.launcher import Start
 from mxfp4._runtime.program import Launch, Program
@@ -40,7 +41,7 @@ class Triton(GpuBackend[Chip]):
     layout = SHUFFLED
     status = "run and timed on an H100; emulated for gfx950; only compiled for other GPUs"
     targets: ClassVar = TYPICAL
-    implements: Mapping[str, Fields] = {"dense": DENSE, **EXPERTS}
+    implements: Mapping[str, Fields] = {"dense": DENSE, **EXPERTS, **BACKWARD}
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":
@@ -64,20 +65,22 @@ class Triton(GpuBackend[Chip]):
 
     def ranked(self, call: Call) -> Iterable[Any]:
         chip = self.chip(call.device)
+        if call.first.is_backward:
+            return backward_plans.ranked(call, chip)
         return (
             expert_plans.ranked(call, chip) if call.has_picks else planner.ranked(call.first, chip)
         )
 
     def program(self, call: Call, plan: Any) -> Program:
-        program: Program = plan.program(
-            call if call.has_picks else call.first, self.chip(call.device)
-        )
+        subject = call.first if isinstance(plan, plans.Plan) else call
+        program: Program = plan.program(subject, self.chip(call.device))
         return program
 
-    def quantize_program(
-        self, dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip
-    ) -> Program:
-        return plans.quantize_program(dtype, rows, k, rule, chip)
+    def quantize_program(self, job: Quantization, chip: Chip) -> Program | None:
+        return conversions.quantize_program(job, chip)
+
+    def dequantize_program(self, job: Dequantization, chip: Chip) -> Program | None:
+        return conversions.dequantize_program(job, chip)
 
     def load(self, launches: Iterable[Launch], gpu: int) -> Start:
         return build.load(launches, gpu)

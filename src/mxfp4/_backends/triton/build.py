@@ -15,16 +15,21 @@ from mxfp4._runtime.program import Kernel, Launch
 
 _MODULES = {
     "quantize": "quantize",
+    "quantize_columns": "quantize",
     "quantize_fp8": "quantize",
     "rotate": "quantize",
     "gemm": "gemm",
     "sum_splits": "gemm",
+    "backward_gemm": "backward",
+    "expand": "expand",
     "sort_picks": "experts",
     "grouped_gemm": "experts",
     "sum_picks": "experts",
     "gate_picks": "steps",
     "sum_picks_backward": "steps",
 }
+# These must match torch's bits, so a product is rounded before it is added.
+_UNFUSED = ("expand",)
 _POINTER_TYPES = {
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
@@ -34,7 +39,7 @@ _POINTER_TYPES = {
     torch.int32: "*i32",
 }
 # These may be views that start anywhere. Every other pointer is 16-byte aligned.
-_UNALIGNED = ("bias", "x_scales", "w_scales")
+_UNALIGNED = ("bias", "x_columns", "x_scales", "w_scales")
 
 
 @dataclass(frozen=True)
@@ -94,7 +99,8 @@ class TritonKernel(Kernel):
         chip = self.chip
         vendor = "cuda" if chip.capability else "hip"
         target = GPUTarget(vendor, chip.capability or chip.architecture, chip.warp_lanes)
-        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
+        fuses = self.name not in _UNFUSED
+        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": fuses}
         if chip.has_dependent_launch:
             options["launch_pdl"] = True
         return compile(ASTSource(function, signature, self.constants, aligned), target, options)

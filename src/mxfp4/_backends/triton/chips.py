@@ -30,6 +30,10 @@ class Chip:
         return self.has_fp4_units and self.capability < 120
 
     @property
+    def has_tensor_memory(self) -> bool:
+        return 100 <= self.capability < 120
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.capability >= 90
 

@@ -18,7 +18,7 @@ from mxfp4._core.integers import ceil_div
 
 _TILE_TOKENS = (16, 32, 64, 128)
 _TILE_FEATURES = (32, 64, 128)
-_TILE_KS = (64, 128, 256, 512)
+TILE_KS = (64, 128, 256, 512)
 _SPLITS = (1, 2, 3, 4, 6, 7, 8, 14, 16)
 _WARPS = (4, 8)
 _MOST_LANE_VALUES = 192  # of both operands in one k-tile; more would spill
@@ -30,7 +30,6 @@ _FP4_UNIT_K = 128
 _WAVE_LANES = 64
 _MOST_MFMA_ROWS = 32
 _TENSOR_MEMORY_ROWS = 128  # sm_100 multiplies scaled blocks only in tiles this tall
-_TENSOR_MEMORY_CAPABILITIES = range(100, 120)
 _WEIGHT_BYTES = 17 / 32
 
 
@@ -105,8 +104,8 @@ def _suits(plan: Plan, gemm: Gemm, chip: Chip) -> bool:
     lanes = plan.warps * chip.warp_lanes
     in_registers = plan.features + _converts_x(plan, gemm) * 2 * plan.tokens
     if uses_fp4_units(gemm, chip):
-        needs_tall_tiles = chip.capability in _TENSOR_MEMORY_CAPABILITIES
-        if plan.tile_k < _FP4_UNIT_K or (needs_tall_tiles and plan.features < _TENSOR_MEMORY_ROWS):
+        is_too_short = chip.has_tensor_memory and plan.features < _TENSOR_MEMORY_ROWS
+        if plan.tile_k < _FP4_UNIT_K or is_too_short:
             return False
     # An MFMA has as many features as tokens. Each wave needs its own, and each lane a whole block.
     if _decodes_in_place(plan.tokens, chip) and (
@@ -133,7 +132,7 @@ def _candidates(gemm: Gemm, chip: Chip) -> Iterator[Plan]:
     # An FP8 scale depends on the whole token, which no program of the GEMM sees beforehand.
     stagings = (False, True) if gemm.x.rule else (gemm.x.format == "fp8",)
     for staged, tokens, features, tile_k, splits, warps in itertools.product(
-        stagings, heights, _TILE_FEATURES, _TILE_KS, _SPLITS, _WARPS
+        stagings, heights, _TILE_FEATURES, TILE_KS, _SPLITS, _WARPS
     ):
         # Stages that wait in registers have to be moved up in every k-tile.
         stages = min(2 if _decodes_in_place(tokens, chip) else 3, ceil_div(gemm.k, tile_k * splits))

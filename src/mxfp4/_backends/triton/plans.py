@@ -11,12 +11,14 @@ from mxfp4._backends.triton.chips import Chip
 from mxfp4._core.format import BLOCK, FP8_CARRY, RULE_CARRIES, Rule
 from mxfp4._core.integers import ceil_div
 from mxfp4._core.memory import ALIGNMENT
+from mxfp4._core.rotation import NORMALIZER
 from mxfp4._runtime.program import Launch, Program
 
 _QUANTIZE_TOKENS = 4
 _QUANTIZE_BLOCKS = 8
 _QUANTIZE_FP8_BLOCKS = 64
 _ADDED_FEATURES = 256
+_ROUNDED_FEATURES = 1024
 
 
 class Rows(NamedTuple):
@@ -28,7 +30,7 @@ class Rows(NamedTuple):
     row_vectors: int | str = "row_vectors"
 
 
-def _quantize(
+def quantize_rows(
     chip: Chip,
     out: torch.dtype,
     m: int,
@@ -36,6 +38,7 @@ def _quantize(
     rule: Rule,
     source: Rows,
     to: tuple[str, int | str],
+    rotates: bool = False,
 ) -> Launch:
     """Writes codes and scales, or else dequantised values, to the buffers that `to` names."""
     kernel = TritonKernel.of(
@@ -45,6 +48,7 @@ def _quantize(
         x=source.dtype,
         out=out,
         scales=torch.uint8,
+        NORMALIZER=normalizer(rotates),
         TOKENS=_QUANTIZE_TOKENS,
         TILE_BLOCKS=_QUANTIZE_BLOCKS,
     )
@@ -68,9 +72,34 @@ def _quantize_fp8(
     return kernel.launch((m, 1), source.buffer, *to, m, source.row_vectors, k // BLOCK, FP8_CARRY)
 
 
-def quantize_program(dtype: torch.dtype, rows: int, k: int, rule: Rule, chip: Chip) -> Program:
-    launch = _quantize(chip, torch.uint8, rows, k, rule, Rows(dtype), ("codes", "scales"))
-    return Program((launch,), {})
+def normalizer(rotates: bool) -> float:
+    return NORMALIZER if rotates else 0.0
+
+
+def sum_splits(
+    chip: Chip,
+    m: int,
+    n: int,
+    splits: int,
+    source: tuple[str, torch.dtype],
+    to: tuple[str, torch.dtype],
+    bias_dtype: torch.dtype | None = None,
+) -> Launch:
+    """Adds up [splits, m, n]. With one split it only rounds, and a program takes more."""
+    features = _ADDED_FEATURES if splits > 1 else _ROUNDED_FEATURES
+    kernel = TritonKernel.of(
+        "sum_splits",
+        chip,
+        warps=2,
+        partials=source[1],
+        bias=bias_dtype or torch.float32,
+        out=to[1],
+        N=n,
+        SPLITS=splits,
+        HAS_BIAS=bias_dtype is not None,
+        FEATURES=features,
+    )
+    return kernel.launch((m * ceil_div(n, features), 1), source[0], "bias", to[0], m)
 
 
 def uses_fp4_units(gemm: Gemm, chip: Chip) -> bool:
@@ -106,7 +135,7 @@ def stage(gemm: Gemm, chip: Chip, m: int, source: Rows, name: str) -> tuple[Prog
     if dtype == torch.uint8:
         scratch[f"{name}_scales"], to = m * k // BLOCK, (name, f"{name}_scales")
     if rule:
-        launch = _quantize(chip, dtype, m, k, rule, source, to)
+        launch = quantize_rows(chip, dtype, m, k, rule, source, to)
     else:
         launch = _quantize_fp8(chip, dtype, m, k, source, to)
     return Program((launch,), scratch), Rows(dtype, *to, row_bytes // ALIGNMENT)
@@ -165,18 +194,6 @@ class Plan:
         launches.append(kernel.launch(grid, *values, RULE_CARRIES[rule] if rule else 0))
         if self.splits > 1:
             scratch[sums] = self.splits * m * n * torch.float32.itemsize
-            adder = TritonKernel.of(
-                "sum_splits",
-                chip,
-                warps=2,
-                partials=torch.float32,
-                bias=bias,
-                out=gemm.epilogue.out_dtype,
-                N=n,
-                SPLITS=self.splits,
-                HAS_BIAS=has_bias,
-                FEATURES=_ADDED_FEATURES,
-            )
-            grid = m * ceil_div(n, _ADDED_FEATURES), 1
-            launches.append(adder.launch(grid, sums, "bias", "out", m))
+            ends = (sums, torch.float32), ("out", gemm.epilogue.out_dtype)
+            launches.append(sum_splits(chip, m, n, self.splits, *ends, gemm.epilogue.bias_dtype))
         return staging.then(Program(tuple(launches), scratch))

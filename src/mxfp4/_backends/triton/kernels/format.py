@@ -33,6 +33,34 @@ def _by_row(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _times_hadamard(tile: tl.tensor) -> tl.tensor:
+    """Each block of float32, bit for bit and by the same shuffles as in _core/rotation.py."""
+    STAGES: tl.constexpr = 5
+    BLOCKS: tl.constexpr = tile.shape[0] * tile.shape[1] // BLOCK
+    blocks = tile.reshape(BLOCKS, BLOCK)
+    for _ in tl.static_range(STAGES):
+        first, second = tl.split(by_block(blocks, 2))
+        blocks = _by_row(tl.join(first + second, first - second).permute(0, 2, 1))
+    return blocks.reshape(tile.shape)
+
+
+@triton.jit
+def rotated(x: tl.tensor, NORMALIZER: tl.constexpr) -> tl.tensor:
+    """Here and below, a NORMALIZER of 0 stands for no rotation."""
+    if NORMALIZER > 0:
+        values = _times_hadamard(x.to(tl.float32)) * NORMALIZER
+        x = values.to(tl.bfloat16) if x.dtype == tl.bfloat16 else values
+    return x
+
+
+@triton.jit
+def unrotated(x: tl.tensor, NORMALIZER: tl.constexpr) -> tl.tensor:
+    if NORMALIZER > 0:
+        x = _times_hadamard(x.to(tl.float32) * NORMALIZER)
+    return x
+
+
+@triton.jit
 def scale_powers(scales: tl.tensor) -> tl.tensor:
     """Scale bytes as float32, in which byte 0 is a subnormal. NaN's byte becomes infinity."""
     SMALLEST: tl.constexpr = 0x00400000

@@ -40,7 +40,7 @@ def _dot(weights: tl.tensor, scales: tl.tensor, values: tl.tensor, sums: tl.tens
 
 
 @triton.jit
-def _add_product(
+def add_product(
     weights: tl.tensor, scales: tl.tensor, values: tl.tensor, sums: tl.tensor
 ) -> tl.tensor:
     """Activations wider than bf16 are a sum of bf16 terms, so that none is rounded."""
@@ -136,7 +136,7 @@ def main_loop(
         elif FP4_UNITS:
             sums = tl.dot_scaled(wc, ws.to(tl.uint8), "e2m1", xc.T, xs.to(tl.uint8), "e2m1", sums)
         elif CONVERTS:
-            sums = _add_product(wc, ws, values, sums)
+            sums = add_product(wc, ws, values, sums)
             largest_scales = tl.maximum(largest_scales, ws)
         else:
             weights = dequantize(wc, ws, AMD)
@@ -145,7 +145,7 @@ def main_loop(
                 values = in_mfma_order(values, LANE_BLOCKS, FP4_CONVERT)
             elif not FP4_CONVERT:
                 weights = hide_joins(weights)
-            sums = _add_product(weights, ws, values, sums)
+            sums = add_product(weights, ws, values, sums)
     if CONVERTS:
         sums = tl.where((tl.max(largest_scales, 1) == NAN_SCALE)[:, None], float("nan"), sums)
     return sums.T

@@ -1,4 +1,4 @@
-"""Masked loads of tiles, and the epilogue.
+"""Masked loads and stores of tiles, and the epilogue.
 
 A tile is some `rows` (int64, of which those below `end_row` exist) by WIDTH blocks from block
 `first` on. If it is known to lie inside its operand, `end_row` is None, which saves the mask.
@@ -122,27 +122,44 @@ def _load_shuffled_scales(
 
 
 @triton.jit
+def weight_from_row(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    row: tl.tensor,
+    row_blocks: tl.tensor,
+    SHUFFLED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """From a multiple of 32 (in int64), the rest of a weight is a weight in either layout."""
+    ITEMS: tl.constexpr = 128 // codes.dtype.element_ty.primitive_bitwidth
+    row_scales = (row_blocks + 7) // 8 * 8 if SHUFFLED else row_blocks
+    return codes + row * row_blocks * ITEMS, scales + row * row_scales
+
+
+@triton.jit
 def load_weights(
     codes: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
     end_row: tl.tensor,
     first: tl.tensor,
-    BLOCKS: tl.constexpr,
+    row_blocks: tl.tensor,
     WIDTH: tl.constexpr,
     SHUFFLED: tl.constexpr,
+    ALIGNED: tl.constexpr = True,  # whether `first` is a multiple of WIDTH
 ) -> tuple[tl.tensor, tl.tensor]:
     if SHUFFLED:
-        _, inside = columns_of(rows, end_row, first, BLOCKS, WIDTH, 1)
-        blocks = tl.arange(0, WIDTH)[None, :]
+        _, inside = columns_of(rows, end_row, first, row_blocks, WIDTH, 1)
+        origin, blocks = first, tl.arange(0, WIDTH)[None, :]
+        if not ALIGNED:
+            origin, blocks = 0, first + blocks
         return (
-            _load_shuffled_codes(codes, rows, end_row, first, BLOCKS, WIDTH),
-            _load_shuffled_scales(scales, rows[:, None], first, blocks, BLOCKS, inside),
+            _load_shuffled_codes(codes, rows, end_row, first, row_blocks, WIDTH),
+            _load_shuffled_scales(scales, rows[:, None], origin, blocks, row_blocks, inside),
         )
     else:
         return (
-            load_rows(codes, BLOCKS, rows, end_row, first, BLOCKS, WIDTH),
-            load_plain_scales(scales, rows, end_row, first, BLOCKS, WIDTH),
+            load_rows(codes, row_blocks, rows, end_row, first, row_blocks, WIDTH),
+            load_plain_scales(scales, rows, end_row, first, row_blocks, WIDTH),
         )
 
 
@@ -193,6 +210,21 @@ def load_weights_by_lane(
 
 
 @triton.jit
+def store_tile(
+    base: tl.tensor,
+    tile: tl.tensor,
+    tokens: tl.tensor,
+    m: tl.tensor,
+    first: tl.tensor,
+    row_blocks: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    ITEMS: tl.constexpr = tile.shape[1] // WIDTH
+    columns, inside = columns_of(tokens, m, first, row_blocks, WIDTH, ITEMS)
+    tl.store(base + (tokens * row_blocks * ITEMS)[:, None] + columns[None, :], tile, inside)
+
+
+@triton.jit
 def store_output(
     out: tl.tensor,
     bias: tl.tensor,
@@ -200,11 +232,11 @@ def store_output(
     features: tl.tensor,
     sums: tl.tensor,
     m: tl.tensor,
-    N: tl.constexpr,
+    n: tl.tensor,
     HAS_BIAS: tl.constexpr,
 ) -> None:
     """`sums` is [tokens, features]."""
     if HAS_BIAS:
-        sums += tl.load(bias + features, features < N, 0).to(tl.float32)[None, :]
-    inside = (tokens < m)[:, None] & (features < N)[None, :]
-    tl.store(out + tokens[:, None] * N + features[None, :], sums.to(out.dtype.element_ty), inside)
+        sums += tl.load(bias + features, features < n, 0).to(tl.float32)[None, :]
+    inside = (tokens < m)[:, None] & (features < n)[None, :]
+    tl.store(out + tokens[:, None] * n + features[None, :], sums.to(out.dtype.element_ty), inside)

@@ -7,28 +7,40 @@ from mxfp4._backends.triton.kernels.format import (
     BLOCK,
     fp8_scales,
     magnitude_bits,
+    rotated,
     round_blocks,
     round_to_e4m3,
     to_codes,
     to_fp8_codes,
     to_values,
 )
-from mxfp4._backends.triton.kernels.operands import await_predecessor, columns_of, load_rows
+from mxfp4._backends.triton.kernels.operands import (
+    await_predecessor,
+    columns_of,
+    load_rows,
+    store_tile,
+)
 
 
 @triton.jit
-def _store(
-    base: tl.tensor,
-    tile: tl.tensor,
+def _round_and_store(
+    values: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
     tokens: tl.tensor,
     m: tl.tensor,
     first: tl.tensor,
     row_blocks: tl.tensor,
-    WIDTH: tl.constexpr,
+    rule_carry: tl.tensor,
 ) -> None:
-    ITEMS: tl.constexpr = tile.shape[1] // WIDTH
-    columns, inside = columns_of(tokens, m, first, row_blocks, WIDTH, ITEMS)
-    tl.store(base + (tokens * row_blocks * ITEMS)[:, None] + columns[None, :], tile, inside)
+    """Writes plain codes and scales, or only the quantised values if `out` is bf16."""
+    WIDTH: tl.constexpr = values.shape[1] // BLOCK
+    elements, own_scales = round_blocks(values, rule_carry)
+    if out.dtype.element_ty == tl.bfloat16:
+        store_tile(out, to_values(elements, own_scales), tokens, m, first, row_blocks, WIDTH)
+    else:
+        store_tile(out, to_codes(elements), tokens, m, first, row_blocks, WIDTH)
+        store_tile(scales, own_scales.to(tl.uint8), tokens, m, first, row_blocks, WIDTH)
 
 
 @triton.jit
@@ -40,23 +52,49 @@ def quantize(
     row_vectors: tl.tensor,
     row_blocks: tl.tensor,
     rule_carry: tl.tensor,
+    NORMALIZER: tl.constexpr,
     TOKENS: tl.constexpr,
     TILE_BLOCKS: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    """Writes plain codes and scales, or only the quantised values if `out` is bf16."""
     row_tiles = tl.cdiv(row_blocks, TILE_BLOCKS)
     tokens = (tl.program_id(0) // row_tiles * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)
     first = tl.program_id(0) % row_tiles * TILE_BLOCKS
     await_predecessor(EARLY_LAUNCH)
 
-    values = load_rows(x, row_vectors, tokens, m, first, row_blocks, TILE_BLOCKS)
-    elements, own_scales = round_blocks(values, rule_carry)
-    if out.dtype.element_ty == tl.bfloat16:
-        _store(out, to_values(elements, own_scales), tokens, m, first, row_blocks, TILE_BLOCKS)
-    else:
-        _store(out, to_codes(elements), tokens, m, first, row_blocks, TILE_BLOCKS)
-        _store(scales, own_scales.to(tl.uint8), tokens, m, first, row_blocks, TILE_BLOCKS)
+    values = rotated(
+        load_rows(x, row_vectors, tokens, m, first, row_blocks, TILE_BLOCKS), NORMALIZER
+    )
+    _round_and_store(values, out, scales, tokens, m, first, row_blocks, rule_carry)
+
+
+@triton.jit
+def quantize_columns(
+    x_columns: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    length: tl.tensor,
+    row_blocks: tl.tensor,
+    rule_carry: tl.tensor,
+    NORMALIZER: tl.constexpr,
+    TOKENS: tl.constexpr,
+    TILE_BLOCKS: tl.constexpr,
+    EARLY_LAUNCH: tl.constexpr,
+) -> None:
+    """Of matrices that have `length` rows and are stored by columns. Each lane takes a row."""
+    row_tiles, token_tiles = tl.cdiv(row_blocks, TILE_BLOCKS), tl.cdiv(length, TOKENS)
+    tile, first = tl.program_id(0) // row_tiles, tl.program_id(0) % row_tiles * TILE_BLOCKS
+    earlier_rows = (tile // token_tiles).to(tl.int64) * length
+    tokens = tile % token_tiles * TOKENS + tl.arange(0, TOKENS)
+    await_predecessor(EARLY_LAUNCH)
+
+    columns, inside = columns_of(tokens, length, first, row_blocks, TILE_BLOCKS, BLOCK)
+    matrix = x_columns + earlier_rows * row_blocks * BLOCK
+    values = tl.load(matrix + tokens[:, None] + (columns.to(tl.int64) * length)[None, :], inside, 0)
+    _round_and_store(
+        rotated(values, NORMALIZER), out, scales, earlier_rows + tokens, earlier_rows + length,
+        first, row_blocks, rule_carry,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -89,10 +127,12 @@ def quantize_fp8(
         values = load_rows(x, row_vectors, token, m, first, row_blocks, TILE_BLOCKS)
         elements = round_to_e4m3(values, own_scales)
         if out.dtype.element_ty == tl.bfloat16:
-            _store(out, to_values(elements, own_scales), token, m, first, row_blocks, TILE_BLOCKS)
+            store_tile(
+                out, to_values(elements, own_scales), token, m, first, row_blocks, TILE_BLOCKS
+            )
         else:
-            _store(out, to_fp8_codes(elements), token, m, first, row_blocks, TILE_BLOCKS)
-            _store(scales, own_scales.to(tl.uint8), token, m, first, row_blocks, TILE_BLOCKS)
+            store_tile(out, to_fp8_codes(elements), token, m, first, row_blocks, TILE_BLOCKS)
+            store_tile(scales, own_scales.to(tl.uint8), token, m, first, row_blocks, TILE_BLOCKS)
 
 
 @triton.jit
@@ -104,8 +144,7 @@ def rotate(
     TILE_BLOCKS: tl.constexpr,
     EARLY_LAUNCH: tl.constexpr,
 ) -> None:
-    """`count` contiguous blocks, bit for bit and by the same shuffles as in _core/rotation.py."""
-    STAGES: tl.constexpr = 5
+    """`count` contiguous blocks."""
     blocks = tl.program_id(0).to(tl.int64) * TILE_BLOCKS + tl.arange(0, TILE_BLOCKS)
     offsets, inside = (
         blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :],
@@ -113,10 +152,4 @@ def rotate(
     )
     await_predecessor(EARLY_LAUNCH)
 
-    values = tl.load(x + offsets, inside, 0).to(tl.float32)
-    for _ in tl.static_range(STAGES):
-        first, second = tl.split(values.reshape(TILE_BLOCKS, BLOCK // 2, 2))
-        values = (
-            tl.join(first + second, first - second).permute(0, 2, 1).reshape(TILE_BLOCKS, BLOCK)
-        )
-    tl.store(out + offsets, (values * NORMALIZER).to(out.dtype.element_ty), inside)
+    tl.store(out + offsets, rotated(tl.load(x + offsets, inside, 0), NORMALIZER), inside)
