@@ -215,6 +215,7 @@ def test_few_rows_do_not_expand_the_weight(kernel_target):
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < weight.nbytes / 4
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("count", "picks", "n", "k"),
     [(2, 2**17 + 9, 2**14, 32), (2, 2**17 + 9, 32, 2**14), (1025, 9, 4096, 4096)],

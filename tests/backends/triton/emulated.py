@@ -17,6 +17,7 @@ pytest.importorskip("rocm")
 
 from tests.backends.gfx950 import emulator, tensors
 from tests.backends.gfx950.emulator import triton_opcodes  # noqa: F401 (it registers opcodes)
+from tests.backends.triton import transposing_read  # noqa: F401 (so does this)
 
 TARGET, CHIP = Target("triton", "cpu"), TYPICAL["gfx950"]
 

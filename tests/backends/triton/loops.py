@@ -27,7 +27,7 @@ _MATRIX = re.compile(r"v_mfma|\w*MMA")
 _NOT_VECTOR = re.compile(r"[a-uw-z]|U|LD|ST|BAR|BRA|DEPBAR|WARP|NOP|SYNCS|FENCE")
 
 
-def _assembly(kernel):
+def assembly(kernel):
     compiled = kernel.compile()
     if not kernel.chip.capability:
         return compiled.asm["amdgcn"]
@@ -38,9 +38,9 @@ def _assembly(kernel):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
-def main_loop(assembly):
+def main_loop(listing):
     """The mnemonics on all the paths round the loop that has the most matrix instructions."""
-    lines = (re.sub(r"/\*.*?\*/|(;|//).*", "", line).strip() for line in assembly.splitlines())
+    lines = (re.sub(r"/\*.*?\*/|(;|//).*", "", line).strip() for line in listing.splitlines())
     lines = [line for line in lines if line.endswith(":") or line[:1] not in ("", ".")]
     flow = networkx.DiGraph()
     for index, line in enumerate(lines):
@@ -76,7 +76,7 @@ def vector_instructions_a_weight(architecture, experts=False):
     options = dict(kernel.options)
     for name in options.keys() & {"BLOCKS", "SPLIT_K_TILES"}:
         options[name] *= _LONGER
-    loop = main_loop(_assembly(dataclasses.replace(kernel, options=tuple(options.items()))))
+    loop = main_loop(assembly(dataclasses.replace(kernel, options=tuple(options.items()))))
     count = sum(not (_MATRIX.match(name) or _NOT_VECTOR.match(name)) for name in loop)
     weights = options["FEATURES"] * options["TILE_BLOCKS"] * BLOCK
     return count * kernel.warps * chip.warp_lanes / weights

@@ -7,8 +7,10 @@ import re
 import pytest
 import torch
 
+from mxfp4._backends.backward_trials import backward_call
+from mxfp4._backends.conversion import Dequantization, Quantization
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.triton import expert_plans, planner
+from mxfp4._backends.triton import backward_plans, conversions, expert_plans, planner
 from mxfp4._backends.triton.chips import TYPICAL
 from mxfp4._core.layouts import PLAIN, SHUFFLED
 from mxfp4._tools.cli import main
@@ -114,6 +116,32 @@ def test_w4a16_takes_few_vector_instructions_a_weight(architecture, most, expert
         pytest.skip("these bounds are for the hardware's convert, which this Triton is not given")
     count = loops.vector_instructions_a_weight(architecture, experts)
     assert 0.5 <= count <= most  # the hardware's convert takes two weights
+
+
+@pytest.mark.parametrize(
+    ("rows", "experts", "dtype"), [(4096, 32, torch.bfloat16), thorough(4096, 1, torch.float32)]
+)
+@pytest.mark.parametrize(
+    "architecture", ["sm_89", "gfx942", *map(thorough, ["sm_80", "sm_90", "sm_120", "gfx950"])]
+)
+def test_the_largest_backward_tiles_fit_the_chip(architecture, rows, experts, dtype):
+    chip = TYPICAL[architecture]
+    call = backward_call(RAGGED.device, rows, (experts, 5760, 2880), SHUFFLED, dtype, dtype)
+    kernel = next(backward_plans.ranked(call, chip)).program(call, chip).kernels[-1]
+    assembly = loops.assembly(kernel)
+    assert re.search(r"MMA\S+BF16|v_mfma_f32_\w+bf16", assembly)
+    assert not re.search(r"\bSTL\b|scratch_store", assembly)
+    assert kernel.compile().metadata.shared <= chip.shared_bytes
+
+
+def test_rotating_conversions_fuse_no_rounding_away():
+    chip = TYPICAL["sm_90"]
+    for program in (
+        conversions.dequantize_program(Dequantization(torch.float32, 8, 64, 64, True), chip),
+        conversions.quantize_program(Quantization(torch.float32, 8, 64, rotates=True), chip),
+    ):
+        products = re.findall(r"(\w+) R.*0\.1767766", loops.assembly(program.kernels[0]))
+        assert set(products) == {"FMUL"}
 
 
 def test_the_compile_command(tmp_path):

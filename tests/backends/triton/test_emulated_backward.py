@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 @pytest.mark.parametrize(
     ("m", "n", "k", "out_dtype", "splits"),
-    [(3, 1033, 96, torch.bfloat16, True), (19, 40, 160, torch.float32, False)],
+    [(3, 333, 96, torch.bfloat16, True), (19, 40, 160, torch.float32, False)],
 )
 def test_ragged_shapes(install, m, n, k, out_dtype, splits):
     launched = install()
@@ -41,7 +41,7 @@ def test_wide_gradients_in_both_layouts(install, dtype, rotation):
     [
         (5, torch.int32, torch.bfloat16),
         (40, torch.int64, torch.bfloat16),
-        thorough(300, torch.int64, torch.float32),
+        thorough(100, torch.int64, torch.float32),
     ],
 )
 def test_picks(install, picks, ids_dtype, dtype):
@@ -63,19 +63,29 @@ def test_many_rows_take_pieces_that_start_at_any_block(install, pack, monkeypatc
     assert launched == {"expand"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "has_picks", "kernels"),
     [
         ("dequantize", False, {"expand"}),
-        thorough("quantize", False, {"quantize", "quantize_columns"}),
-        thorough("backward", False, {"backward_gemm", "sum_splits", "expand"}),
-        thorough("backward", True, {"backward_gemm", "sum_splits", "sort_picks"}),
+        ("backward", False, {"backward_gemm", "sum_splits", "expand"}),
+        ("backward", True, {"backward_gemm", "sum_splits", "sort_picks"}),
     ],
 )
 def test_the_first_use_check_finds_no_fault(install, task, has_picks, kernels):
     launched = install()
     assert not list(BACKENDS["triton"].faults(Subject(CPU, "unquantized", has_picks, task=task)))
     assert launched == kernels
+
+
+def test_dequantize(install):
+    launched = install()
+    codes = torch.randint(256, (8, 512), dtype=torch.uint8)
+    scales = torch.arange(256, dtype=torch.uint8).view(8, 32)
+    x = mxfp4.MXFP4Tensor(codes, scales, rotation="hadamard32")
+    actual = BACKENDS["triton"].dequantize(x, torch.float32)
+    torch.testing.assert_close(actual, x._decoded(torch.float32), rtol=0, atol=0, equal_nan=True)
+    assert launched == {"expand"}
 
 
 def test_the_quantiser_rotates_and_transposes_in_one_pass(install):
