@@ -179,6 +179,13 @@ def test_a_partial_sum_takes_the_plan_of_its_inputs_type(log, path):
     assert taken(log, out_dtype=torch.float32) == ("first", 9)
 
 
+def test_a_backward_pass_never_takes_the_forward_products_plan(log, path):
+    file.add(path, file.device_key(CPU), [replace(RECORD, activations="unquantized")])
+    x = torch.randn(20, 64, dtype=torch.bfloat16, requires_grad=True)
+    mxfp4.linear(x, mxfp4.quantize(torch.randn(32, 64)), activations="unquantized").sum().backward()
+    assert log == [("first", 5), ("first", 9)]
+
+
 def test_the_real_back_ends(path, monkeypatch, capsys):
     monkeypatch.undo()
     monkeypatch.setenv("MXFP4_TUNING_FILE", str(path))
