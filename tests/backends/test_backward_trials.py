@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import mxfp4
-from mxfp4._backends import first_use, reference
+from mxfp4._backends import reference
 from mxfp4._backends.fields import BACKWARD, DENSE
 from mxfp4._backends.first_use import CheckedBackend, Subject
 from mxfp4._core.layouts import SHUFFLED
@@ -41,6 +41,9 @@ class Spoilt(CheckedBackend):
 
     def quantize_unchecked(self, x, rule, rotates=False):
         return reference.Reference().quantize(x, rule)  # which is wrong if it `rotates`
+
+    def dequantize_unchecked(self, x, dtype):
+        return x._decoded(dtype) + 0.0  # which loses the sign of zero
 
     def quantize_kernels(self, device):
         return ()
@@ -79,12 +82,8 @@ def test_a_wrong_backward_pass_of_experts_leaves_the_rest_in_use():
 
 
 def test_a_dequantiser_that_loses_the_sign_of_zero_is_not_used():
-    class Unsigned(Spoilt):
-        def dequantize_unchecked(self, x, dtype):
-            return x._decoded(dtype) + 0.0
-
     x = mxfp4.quantize(torch.full((32,), -0.0), backend="reference")
-    with installed(Unsigned()), pytest.warns(RuntimeWarning, match=r"dequantiser got \d+ of"):
+    with installed(Spoilt()), pytest.warns(RuntimeWarning, match=r"dequantiser got \d+ of"):
         assert x.dequantize().signbit().all()
 
 
@@ -95,9 +94,3 @@ def test_a_quantiser_that_fails_to_rotate_is_used_only_for_the_rest():
         with pytest.warns(RuntimeWarning, match="quantiser got a rotated"):
             assert_same_bytes(mxfp4.quantize(x, rotation=rotation), expected)
         mxfp4.quantize(x, backend="cpu")
-
-
-def test_a_back_end_with_no_dequantiser_has_none_to_check_during_capture(monkeypatch):
-    monkeypatch.setattr(first_use, "is_capturing", lambda device: True)
-    with installed(Spoilt()):
-        assert mxfp4.quantize(torch.ones(32), backend="reference").dequantize().sum() == 32

@@ -55,7 +55,7 @@ class CheckedBackend(Backend):
     ) -> MXFP4Tensor | None: ...
 
     def dequantize_unchecked(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor | None:
-        """A back end with a kernel overrides this. Any other leaves the tensor to the next."""
+        """None leaves the tensor to the next back end."""
         return None
 
     @abstractmethod
@@ -99,8 +99,7 @@ class CheckedBackend(Backend):
         return self.quantize_unchecked(x, rule, rotates=True)
 
     def dequantize(self, x: MXFP4Tensor, dtype: torch.dtype) -> Tensor | None:
-        if type(self).dequantize_unchecked is not CheckedBackend.dequantize_unchecked:
-            self._check(Subject(x.device, task="dequantize"))
+        self._check(Subject(x.device, task="dequantize"))
         return self.dequantize_unchecked(x, dtype)
 
     def first_use_kernels(self, call: Call) -> tuple[Kernel, ...]:

@@ -94,7 +94,7 @@ def test_quantizer(install, dtype):
     launched = install()
     quantize.test_ties_go_to_even(TARGET, dtype)
     quantize.test_non_finite_blocks_become_nan(TARGET, dtype, "inf")
-    assert launched == {"quantize"}
+    assert launched == {"quantize", "expand"}
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from mxfp4._backends.triton import expert_plans, planner
 from mxfp4._backends.triton.build import TritonKernel
 from mxfp4._backends.triton.chips import Chip
 from mxfp4._backends.triton.plans import Plan, normalizer, sum_splits
+from mxfp4._backends.triton.step_plans import id_words
 from mxfp4._core.format import BLOCK
 from mxfp4._core.integers import ceil_div, next_power_of_two
 from mxfp4._core.memory import ALIGNMENT
@@ -108,7 +109,7 @@ class BackwardPlan:
             *(gradient, "codes", "scales", sums[0]),
             *(("ids", "order", "starts") if is_sorted else ("ids", 0, 0)),
             *(m, n // _vector(gemm), k // BLOCK, tiles.split_k_tiles(n) * tiles.tile_k),
-            expert_plans._id_words(call),
+            id_words(call.ids_dtype),
         )
         if tiles.splits == 1:
             return program.then(Program((launch,), {}))
