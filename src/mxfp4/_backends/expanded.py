@@ -21,7 +21,7 @@ Expand = Callable[[int, Tensor], None]
 Expander = Callable[[PackedWeight], Expand]
 
 _CPU_PIECE_ELEMENTS = 1 << 22
-_GPU_PIECE_ELEMENTS = 1 << 25
+_GPU_PIECE_ELEMENTS = 1 << 26
 _settings_lock = threading.Lock()  # autograd has a thread for each GPU
 
 

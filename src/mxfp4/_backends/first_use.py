@@ -12,6 +12,7 @@ from torch import Tensor
 from mxfp4._backends import backward_trials, conversion_trials, trials
 from mxfp4._backends.base import Backend, first_accepted
 from mxfp4._backends.call import Call, Run
+from mxfp4._backends.enumerators import gate_kind
 from mxfp4._backends.gemm import Gemm
 from mxfp4._core.errors import BuildError, PostponedError, RejectedBuildError
 from mxfp4._core.format import Activations, Rule
@@ -28,11 +29,13 @@ class Subject(NamedTuple):
     is_fused: bool = False  # of a dense product
     # "quantize" is for the quantiser's other forms: those that rotate or transpose.
     task: Literal["forward", "backward", "quantize", "dequantize"] = "forward"
+    gate: str = "swiglu"  # its kind
 
     @classmethod
     def of(cls, call: Call) -> "Subject":
         is_fused = call.first.is_fused and not call.has_picks
-        return cls(call.device, call.first.x.format, call.has_picks, is_fused, call.first.direction)
+        task, gate = call.first.direction, gate_kind(call.first.epilogue.glu)
+        return cls(call.device, call.first.x.format, call.has_picks, is_fused, task, gate)
 
 
 class CheckedBackend(Backend):
@@ -142,24 +145,24 @@ class CheckedBackend(Backend):
         )
 
     def _trials(self, subject: Subject) -> Iterator[tuple[str, Call, Iterable[Any]]]:
-        device, mode, has_picks, is_fused, task = subject
+        device, mode, has_picks, is_fused, task, gate = subject
         if task == "backward":
             for call, choices in self.backward_trials(device, has_picks):
                 sizes = f"{call.first.m}x{call.first.n}x{call.first.k}"
                 yield f"its backward pass{' of experts' * has_picks} at {sizes}", call, choices
             return
         if has_picks:
-            for call in trials.small_experts(device, self.layout, mode):
+            for call in trials.small_experts(device, self.layout, mode, gate):
                 yield f"its experts on {call.tokens} tokens", call, self.plans(call)
             return
         for name, gemm, plan in self.trials(device, mode):
             if is_fused:
                 name, gemm = (
                     f"{name}, with a norm, a gate and a residual,",
-                    trials.with_every_step(gemm),
+                    trials.with_every_step(gemm, gate),
                 )
             yield f"{name} at {gemm.m}x{gemm.n}x{gemm.k}", Call(gemm), [plan]
-        chain = trials.small_chain(device, self.layout, mode)
+        chain = trials.small_chain(device, self.layout, mode, gate)
         if is_fused and (plans := list(self.plans(chain))):
             yield "a gate that feeds the next product", chain, plans
 

@@ -75,10 +75,9 @@ def lifetime(old, new, old_floats, broken, saved):
     return found
 
 
-def in_a_process(function, *arguments, **options):
+def new_process():
     """vLLM's allocator serves one engine in a process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments, **options).result()
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -88,9 +87,10 @@ def test_an_engine_gives_a_fresh_ones_log_probabilities(checkpoint, retrained, t
     (saved := tmp_path / "saved").mkdir()
     shutil.copy(retrained(kind) / "config.json", saved)
     folders = checkpoint(kind), retrained(kind), checkpoint.floats(kind), broken, saved
-    found = in_a_process(lifetime, *folders)
-    new = in_a_process(fresh, retrained(kind), tmp_path / "cache")
-    found["saved"] = in_a_process(fresh, saved, tmp_path / "cache", load_format="sharded_state")
+    with new_process() as first, new_process() as second, new_process() as third:
+        other = second.submit(fresh, retrained(kind), cache := tmp_path / "fresh-cache")
+        found, new = first.submit(lifetime, *folders).result(), other.result()
+        found["saved"] = third.submit(fresh, saved, cache, load_format="sharded_state").result()
 
     old = found.pop("start")
     assert old != pytest.approx(new, abs=0.1)

@@ -118,6 +118,7 @@ def ranked(call: Call, sms: int) -> Iterator[BackwardPlan | ExpandedPlan]:
         if is_sortable and gemm.n <= _LONGEST_SPLIT:
             yield BackwardPlan(sms)
     else:
-        if gemm.m >= LEAST_EXPANDED_ROWS and gemm.weight.is_shuffled:
+        # The pieces of a taller weight, such as a head, would be too narrow to keep the SMs busy.
+        if gemm.m >= LEAST_EXPANDED_ROWS and gemm.weight.is_shuffled and gemm.n <= _LONGEST_SPLIT:
             yield ExpandedPlan()
         yield BackwardPlan(sms, _best_splits(gemm.m, gemm.n, gemm.k, sms))

@@ -8,7 +8,8 @@ import torch
 
 from mxfp4._backends.call import Call
 from mxfp4._backends.conversion import Dequantization, Quantization
-from mxfp4._backends.fields import BACKWARD, DENSE, EXPERTS, Fields
+from mxfp4._backends.enumerators import GATE_NAMES
+from mxfp4._backends.fields import BACKWARD, DENSE, EXPERTS, Fields, with_gates
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import GpuBackend
 from mxfp4._backends.triton import backward_plans, build, conversions, expert_plans, planner, plans
@@ -41,7 +42,9 @@ class Triton(GpuBackend[Chip]):
     layout = SHUFFLED
     status = "run and timed on an H100; emulated for gfx950; only compiled for other GPUs"
     targets: ClassVar = TYPICAL
-    implements: Mapping[str, Fields] = {"dense": DENSE, **EXPERTS, **BACKWARD}
+    implements: Mapping[str, Fields] = with_gates(
+        {"dense": DENSE, **EXPERTS, **BACKWARD}, GATE_NAMES
+    )
 
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":

@@ -56,7 +56,7 @@ def _tiles(call: Call, chip: Chip) -> Iterator[Plan]:
     forward = replace(gemm, n=gemm.k, k=gemm.n, x=x, prologue=Prologue(), direction="forward")
     rows = min(gemm.m, most // _LEAST_DEPTH * gemm.groups)
     if call.has_picks:
-        plans: Iterable[Plan] = expert_plans._plans(replace(forward, m=rows), chip)
+        plans: Iterable[Plan] = expert_plans.tile_plans(replace(forward, m=rows), chip)
     else:  # further rows make more tiles, as further columns would
         columns = gemm.k * ceil_div(batch_bucket(gemm.m), batch_bucket(rows))
         plans = planner.ranked(replace(forward, m=rows, n=columns), chip)
@@ -76,8 +76,8 @@ class BackwardPlan:
             rounding = sum_splits(chip, m, n, 1, ("x", gemm.x.dtype), ("rounded", dtype))
             program, gradient = Program((rounding,), {"rounded": m * n * dtype.itemsize}), "rounded"
         token_tiles = m if call.has_picks else ceil_div(m, tiles.tokens)
-        if is_sorted := call.has_picks and expert_plans._is_sorted(gemm):
-            program = program.then(expert_plans._sort(call, chip))
+        if is_sorted := call.has_picks and expert_plans.sorts_picks(gemm):
+            program = program.then(expert_plans.sort_program(call, chip))
             token_tiles = min(m, m // tiles.tokens + gemm.groups)
         sums = ("out", out_dtype) if tiles.splits == 1 else ("partial_sums", torch.float32)
         kernel = TritonKernel.of(

@@ -28,7 +28,7 @@ _ADDED_FEATURES = 256
 _INDEX = torch.int32
 
 
-def _is_sorted(gemm: Gemm) -> bool:
+def sorts_picks(gemm: Gemm) -> bool:
     most = max(_MOST_UNSORTED_PICKS, gemm.groups // _EXPERTS_PER_UNSORTED_PICK)
     return next_power_of_two(gemm.m) > most
 
@@ -40,11 +40,11 @@ def _as_multiplied(gemm: Gemm) -> Gemm:
     return replace(gemm, x=replace(gemm.x, dtype=rotated_dtype(gemm.x.dtype)), prologue=Prologue())
 
 
-def _plans(gemm: Gemm, chip: Chip) -> list[Plan]:
+def tile_plans(gemm: Gemm, chip: Chip) -> list[Plan]:
     """Those of one expert's likely rows against all the experts that are likely to be picked."""
     share = ceil_div(next_power_of_two(gemm.m), gemm.groups)
-    rows = planner.covering_tile(share if _is_sorted(gemm) else 1)
-    experts = gemm.groups if _is_sorted(gemm) else min(gemm.groups, _MOST_UNSORTED_PICKS)
+    rows = planner.covering_tile(share if sorts_picks(gemm) else 1)
+    experts = gemm.groups if sorts_picks(gemm) else min(gemm.groups, _MOST_UNSORTED_PICKS)
     ranked = planner.ranked(replace(gemm, m=rows, n=gemm.n * experts, groups=1), chip)
     staged = gemm.x.format != "unquantized"
     suited = (plan for plan in ranked if plan.splits == 1 and plan.staged == staged)
@@ -55,7 +55,7 @@ def _dense_rows(dtype: torch.dtype, buffer: str, k: int) -> Rows:
     return Rows(dtype, buffer, 0, k * dtype.itemsize // ALIGNMENT)
 
 
-def _sort(call: Call, chip: Chip) -> Program:
+def sort_program(call: Call, chip: Chip) -> Program:
     picks, experts = call.first.m, call.first.groups
     pointers = dict.fromkeys(("ids", "order", "starts"), _INDEX)
     kernel = TritonKernel.of(
@@ -89,7 +89,7 @@ def _product(call: Call, index: int, plan: Plan, chip: Chip, source: str, out: s
     if gemm.prologue.rotation:
         program, x = _rotate(chip, rows, gemm.k, x, f"rotated_{index}")
         gemm = _as_multiplied(gemm)
-    is_sorted = _is_sorted(gemm)
+    is_sorted = sorts_picks(gemm)
     if plan.staged:
         staging, x = stage(gemm, chip, rows, x, f"staged_{index}")
         program = program.then(staging)
@@ -147,7 +147,7 @@ class ExpertPlan:
     second: Plan | None = None
 
     def program(self, call: Call, chip: Chip) -> Program:
-        start = _sort(call, chip) if _is_sorted(call.first) else Program((), {})
+        start = sort_program(call, chip) if sorts_picks(call.first) else Program((), {})
         if not ((down := call.second) and self.second):
             return start.then(_product(call, 0, self.first, chip, "x", "out"))
         between = {
@@ -164,4 +164,4 @@ class ExpertPlan:
 
 def ranked(call: Call, chip: Chip) -> Iterator[ExpertPlan]:
     """Each product's best plan, then each one's second best, and so on."""
-    return map(ExpertPlan, *(_plans(_as_multiplied(gemm), chip) for gemm in call.products))
+    return map(ExpertPlan, *(tile_plans(_as_multiplied(gemm), chip) for gemm in call.products))

@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from mxfp4._backends.triton.kernels.decode import dequantize, hide_joins
-from mxfp4._backends.triton.kernels.experts import _sorted_tile, experts_of
+from mxfp4._backends.triton.kernels.experts import experts_of, sorted_tile
 from mxfp4._backends.triton.kernels.format import BLOCK, unrotated
 from mxfp4._backends.triton.kernels.main_loop import add_product
 from mxfp4._backends.triton.kernels.operands import (
@@ -60,7 +60,7 @@ def backward_gemm(
     await_predecessor(EARLY_LAUNCH)
     if EXPERTS:
         if SORTED:
-            expert, tokens = _sorted_tile(order, starts, tile, m, EXPERTS, PADDED_EXPERTS, TOKENS)
+            expert, tokens = sorted_tile(order, starts, tile, m, EXPERTS, PADDED_EXPERTS, TOKENS)
         else:
             expert = experts_of(ids, id_words, tile, m, EXPERTS)
             tokens = tl.where(tl.arange(0, TOKENS) == 0, tile, m)

@@ -58,7 +58,7 @@ def sort_picks(
 
 
 @triton.jit
-def _sorted_tile(
+def sorted_tile(
     order: tl.tensor,
     starts: tl.tensor,
     tile: tl.tensor,
@@ -128,7 +128,7 @@ def grouped_gemm(
     )
     await_predecessor(EARLY_LAUNCH)
     if SORTED:
-        expert, picks = _sorted_tile(order, starts, tile, count, EXPERTS, PADDED_EXPERTS, TOKENS)
+        expert, picks = sorted_tile(order, starts, tile, count, EXPERTS, PADDED_EXPERTS, TOKENS)
     else:
         expert = experts_of(ids, id_words, tile, count, EXPERTS)
         picks = tl.where(tl.arange(0, TOKENS) == 0, tile, count)
