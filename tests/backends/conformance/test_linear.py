@@ -52,6 +52,7 @@ def test_types(target, dtype, out_dtype, activations):
 )
 def test_float32_in_ragged_pieces(target, n, out_dtype, rotation, monkeypatch):
     monkeypatch.setattr(terms, "_PIECE_BYTES", 1 << 18)
+    monkeypatch.setattr(terms, "_LEAST_PRODUCTS", 0)
     weight = mxfp4.pack(mxfp4.quantize(target.randn(n, 288), rotation=rotation))
     x, bias = target.randn(131, 320, dtype=torch.float32)[:, 32:], target.randn(n)
     actual = target.linear(x, weight, bias, activations="unquantized", out_dtype=out_dtype)

@@ -1,6 +1,7 @@
 """Each way that the Hopper back end runs experts, forced on layers that suit none of them."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -103,6 +104,40 @@ def test_unsorted_experts_on_ragged_splits(tokens, top_k, activations):
     for plan in usual_plan, with_the_most_splits:
         result = run(plan, layer, x, ids, weights, activations)
         assert_close(result, layer.answer(x, ids, weights, activations), activations)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "activations", "dtype"),
+    [
+        ((1632, 96), "unquantized", torch.bfloat16),
+        ((160, 864), "unquantized", torch.bfloat16),
+        ((160, 864), "fp8", torch.float16),
+        ((160, 864), "mxfp4", torch.bfloat16),
+    ],
+)
+def test_few_picks_in_ragged_groups(sizes, activations, dtype):
+    """With so few SMs, each CTA takes tiles of several groups."""
+    layer = Mixture(7, *sizes, bias=torch.float32, glu=GPT_OSS, device=CUDA)
+    for tokens, top_k, kept in (1, 1, 1), (3, 5, 0), (6, 16, 0.1), (33, 3, 0.9), (128, 1, 1):
+        x, ids, weights = layer.inputs(tokens, top_k, dtype)
+        ids[::3] = 4  # which then has several groups, and some tokens more than once
+        ids[torch.rand(ids.shape) >= kept] = layer.count
+        plan = partial(expert_planner.few_picks_plan, sms=3)
+        result = run(plan, layer, x, ids, weights, activations)
+        assert_close(result, layer.answer(x, ids, weights, activations), activations)
+
+
+@pytest.mark.parametrize("rotation", [None, "hadamard32"])
+def test_a_rank_that_keeps_few_picks_takes_small_tiles_for_its_ragged_groups(rotation, monkeypatch):
+    """The smallest tiles take up to 16 rows for each expert, and the plan's own take any more."""
+    monkeypatch.setattr(sorted_experts, "COLUMNS_BYTES", 2 * 400 * 264)
+    layer = Mixture(5, 608, 96, bias=torch.bfloat16, rotation=rotation, device=CUDA)
+    x, ids, weights = layer.inputs(200)
+    ids[:40, 0] = 3
+    for kept in 400, 81, 80, 1, 0:
+        ids.view(-1)[kept:] = -1
+        result = run(sorted_plan(2, (64, 64, 1)), layer, x, ids, weights)
+        assert_close(result, layer.answer(x, ids, weights))
 
 
 @pytest.mark.parametrize("tiling", [(32, 16, 2), (64, 64, 1)], ids=["float32", "scaled"])

@@ -33,10 +33,11 @@ _STAGING_THREADS = 512
 _LONGEST_SPLIT = 1 << 16
 _MOST_FEATURES = 65535 * WARP * VECTOR_VALUES  # by the staging kernel's grid
 _MOST_SPLITS = 32
-# In steps of the narrowest main loop: what a tile costs besides its steps, and summing splits.
-_TILE_STEPS, _SUM_STEPS = 4, 10
+# Microseconds on an H100.
+_LEAST_STEP_US, _STEP_ROW_US, _TILE_US = 0.44, 0.0055, 2.0
+_SUM_LAUNCH_US, _SUMMED_VALUE_US = 2.0, 2.2e-6
 # From here on, torch's product wins back the time of expanding the weight.
-LEAST_EXPANDED_ROWS = 640
+_LEAST_EXPANDED_ROWS = 769
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,12 @@ class BackwardPlan:
 def _best_splits(m: int, n: int, k: int, sms: int) -> int:
     steps, least = ceil_div(n, _STEP_FEATURES), ceil_div(n, _LONGEST_SPLIT)
     groups = ceil_div(m, _MOST_GROUP_ROWS)
-    tiles, width = groups * ceil_div(k, _COLUMN_VALUES), max(1, m / groups / (3 * _WIDTH_STEP))
+    tiles = groups * ceil_div(k, _COLUMN_VALUES)
+    step = max(_LEAST_STEP_US, _STEP_ROW_US * m / groups)
 
     def time(splits: int) -> float:
-        rounds = ceil_div(tiles * splits, sms)
-        product = rounds * width * (ceil_div(steps, splits) + _TILE_STEPS)
-        return product + (splits > 1) * (_SUM_STEPS + rounds * width * _TILE_STEPS)
+        product = ceil_div(tiles * splits, sms) * (ceil_div(steps, splits) * step + _TILE_US)
+        return product + (splits > 1) * (_SUM_LAUNCH_US + splits * m * k * _SUMMED_VALUE_US)
 
     return min(range(least, max(least, min(steps, _MOST_SPLITS)) + 1), key=time)
 
@@ -119,6 +120,6 @@ def ranked(call: Call, sms: int) -> Iterator[BackwardPlan | ExpandedPlan]:
             yield BackwardPlan(sms)
     else:
         # The pieces of a taller weight, such as a head, would be too narrow to keep the SMs busy.
-        if gemm.m >= LEAST_EXPANDED_ROWS and gemm.weight.is_shuffled and gemm.n <= _LONGEST_SPLIT:
+        if gemm.m >= _LEAST_EXPANDED_ROWS and gemm.weight.is_shuffled and gemm.n <= _LONGEST_SPLIT:
             yield ExpandedPlan()
         yield BackwardPlan(sms, _best_splits(gemm.m, gemm.n, gemm.k, sms))

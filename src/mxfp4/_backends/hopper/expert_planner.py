@@ -4,21 +4,28 @@ import functools
 import itertools
 from collections.abc import Iterator
 from math import inf
-from typing import NamedTuple
 
 from mxfp4._backends.base import FEW_PICKS
 from mxfp4._backends.call import Call
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import planner
+from mxfp4._backends.hopper.build import CTA_SHARED_BYTES
 from mxfp4._backends.hopper.costs import COSTS, estimate
 from mxfp4._backends.hopper.expert_plans import (
+    MOST_FEW_PICKS,
+    MOST_SMALLEST_ROWS,
+    SMALLEST_TILING,
     ExpertPlan,
+    FewPicksPlan,
     SortedPlan,
+    Tiling,
     UnsortedPlan,
+    few_shared_bytes,
 )
-from mxfp4._backends.hopper.plans import SplitKPlan
+from mxfp4._backends.hopper.plans import MOST_WARPGROUPS, WARPGROUP_FEATURES, SplitKPlan
 from mxfp4._backends.nvidia.expert_operands import pick_slots
 from mxfp4._backends.nvidia.sorted_experts import suits_sorting
-from mxfp4._backends.nvidia.staging import K_BLOCK
+from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, K_BLOCK
 from mxfp4._core.integers import ceil_div, next_power_of_two, round_up
 
 # So few picks seldom share an expert, so sorting them would save little.
@@ -28,33 +35,24 @@ _EXPERTS_PER_UNSORTED_PICK = 8
 _MOST_UNSORTED_WEIGHTS = 360_000_000
 _UNSORTED_VALUE_BYTES = 2  # for one token, making an E4M3 tile costs more than it saves
 _OTHER_UNSORTED_PLANS = 5  # for each product
+# experts_few has four warpgroups. A split's activations wait in registers on their way to a tile.
+_FEW_SPLITS, _FEW_REGISTERS = (4, 2, 1), 128
+_LEAST_FEW_SPLIT_K_BLOCKS, _MOST_FEW_SPLIT_K_BLOCKS = 3, 14
 
-
-class _Tiling(NamedTuple):
-    """The first fields of a SortedPlan."""
-
-    value_bytes: int
-    tokens: int
-    width_step: int
-    ctas_per_sm: int
-
-
-# It waits on the weights, and so takes the 16-bit loop in any mode, which needs fewer registers.
-_SMALLEST_TILING = _Tiling(value_bytes=2, tokens=32, width_step=16, ctas_per_sm=2)
 # Each is for up to so many rows of an expert.
 _E4M3_TILINGS = {
-    16: _SMALLEST_TILING,
-    64: _Tiling(value_bytes=1, tokens=128, width_step=32, ctas_per_sm=1),
-    128: _Tiling(value_bytes=1, tokens=144, width_step=48, ctas_per_sm=1),
-    inf: _Tiling(value_bytes=1, tokens=192, width_step=32, ctas_per_sm=1),
+    MOST_SMALLEST_ROWS: SMALLEST_TILING,
+    64: Tiling(value_bytes=1, tokens=128, width_step=32, ctas_per_sm=1),
+    128: Tiling(value_bytes=1, tokens=144, width_step=48, ctas_per_sm=1),
+    inf: Tiling(value_bytes=1, tokens=192, width_step=32, ctas_per_sm=1),
 }
 _16_BIT_TILINGS = {
-    16: _SMALLEST_TILING,
-    64: _Tiling(value_bytes=2, tokens=64, width_step=16, ctas_per_sm=2),
-    inf: _Tiling(value_bytes=2, tokens=256, width_step=32, ctas_per_sm=1),
+    MOST_SMALLEST_ROWS: SMALLEST_TILING,
+    64: Tiling(value_bytes=2, tokens=64, width_step=16, ctas_per_sm=2),
+    inf: Tiling(value_bytes=2, tokens=256, width_step=32, ctas_per_sm=1),
 }
 # For when ptxas finds too few registers for the others.
-_SPARE_TILING = _Tiling(value_bytes=2, tokens=64, width_step=64, ctas_per_sm=1)
+_SPARE_TILING = Tiling(value_bytes=2, tokens=64, width_step=64, ctas_per_sm=1)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,7 +61,7 @@ def one_token_plans(n: int, k: int, slots: int, sms: int) -> list[SplitKPlan]:
     k = slots * round_up(k, K_BLOCK)
     plans = planner.split_k_candidates(_UNSORTED_VALUE_BYTES, 1, k)
     suited = (plan for plan in plans if plan.fused and plan.splits % slots == 0)
-    costs = COSTS[_UNSORTED_VALUE_BYTES]
+    costs = COSTS["16-bit"]
     return sorted(suited, key=lambda plan: estimate(plan, 1, n, k, sms, costs))
 
 
@@ -82,6 +80,24 @@ def _unsorted(call: Call, sms: int) -> Iterator[UnsortedPlan]:
             yield UnsortedPlan(
                 sms, *(plan if each == product else usual for each, usual in enumerate(best))
             )
+
+
+def few_picks_plan(call: Call, sms: int) -> FewPicksPlan | None:
+    """Its kernel has no repair for rescaled weights, which fp16 in W4A16 would need."""
+
+    def plan_for(gemm: Gemm) -> SplitKPlan | None:
+        k_blocks = ceil_div(gemm.k, K_BLOCK)
+        splits = next(n for n in _FEW_SPLITS if n == 1 or k_blocks >= n * _LEAST_FEW_SPLIT_K_BLOCKS)
+        features = MOST_WARPGROUPS // splits * WARPGROUP_FEATURES
+        plan = SplitKPlan(2, FRAGMENT_TOKENS, features, True, splits, 1, 4, 4, _FEW_REGISTERS)
+        fits = ceil_div(k_blocks, splits) <= _MOST_FEW_SPLIT_K_BLOCKS
+        fits &= few_shared_bytes(plan, gemm) <= CTA_SHARED_BYTES
+        return plan if fits and plan.tiles.cores(gemm) == "kBf16" else None
+
+    if call.second and next_power_of_two(call.first.m) <= MOST_FEW_PICKS:
+        first, second = map(plan_for, call.products)
+        return FewPicksPlan(sms, first, second) if first and second else None
+    return None
 
 
 def _is_worth_sorting(call: Call, picks: int) -> bool:
@@ -106,4 +122,5 @@ def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
     usual = next(tiling for most, tiling in tilings.items() if ceil_div(picks, experts) <= most)
     for tiling in dict.fromkeys((usual, _SPARE_TILING, *tilings.values())):
         yield SortedPlan(*tiling, sms)
+    yield from filter(None, [few_picks_plan(call, sms)])
     yield from unsorted

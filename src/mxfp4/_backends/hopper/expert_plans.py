@@ -1,20 +1,25 @@
-"""The two ways to run experts, as pure functions.
+"""The ways to run experts, as pure functions.
 
     unsorted:  experts_split_k -> experts_split_k
+    few:       experts_few -> experts_few -> sum_picks
     sorted:    stage_picks -> experts_persistent -> [stage_picks] -> experts_persistent -> sum_picks
 
-A product alone skips the middle of each.
+A product alone takes the first or the last, and skips its middle.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
 
 from mxfp4._backends.call import Call
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.build import CudaKernel
 from mxfp4._backends.hopper.launches import SM_SHARED_BYTES, spread_over
 from mxfp4._backends.hopper.plans import PERSISTENT_FEATURES, Ring, SplitKPlan
 from mxfp4._backends.nvidia import expert_operands as operands
-from mxfp4._backends.nvidia.expert_operands import Rows, pick_slots
+from mxfp4._backends.nvidia.expert_operands import Rows, SortedPicks, pick_slots
 from mxfp4._backends.nvidia.launches import (
     CTA_RESERVED_BYTES,
     WARP,
@@ -23,13 +28,37 @@ from mxfp4._backends.nvidia.launches import (
     with_output,
 )
 from mxfp4._backends.nvidia.operands import Members
-from mxfp4._backends.nvidia.sorted_experts import INDEX_BYTES, SortedLaunches, gate_stages
-from mxfp4._backends.nvidia.staging import K_BLOCK, Tiles
+from mxfp4._backends.nvidia.sorted_experts import (
+    COLUMN_FEATURES,
+    INDEX_BYTES,
+    SortedLaunches,
+    all_columns,
+    gate_stages,
+    sum_picks,
+)
+from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, K_BLOCK, Tiles
 from mxfp4._core.integers import ceil_div, round_up
 from mxfp4._runtime.program import Launch, Program
 
 # Larger tiles lose more to the fence before each count than the earlier start gains.
 _MOST_COUNTED_TOKENS = 32
+MOST_FEW_PICKS = 128
+_LIST_BYTES = 560
+SPARSE = True
+
+
+class Tiling(NamedTuple):
+    """The first fields of a SortedPlan."""
+
+    value_bytes: int
+    tokens: int
+    width_step: int
+    ctas_per_sm: int
+
+
+# It waits on the weights, and so takes the 16-bit loop in any mode, which needs fewer registers.
+SMALLEST_TILING = Tiling(value_bytes=2, tokens=32, width_step=16, ctas_per_sm=2)
+MOST_SMALLEST_ROWS = 16  # of the mean expert
 
 
 @dataclass(frozen=True)
@@ -69,6 +98,60 @@ class UnsortedPlan:
 
 
 @dataclass(frozen=True)
+class FewPicksPlan:
+    """experts_few.cu. The plans are fused, for one fragment of tokens, and have no clusters."""
+
+    sms: int
+    first: SplitKPlan
+    second: SplitKPlan
+    next_k_blocks: int = 4
+
+    def _product(self, call: Call, index: int, x: Rows, out: str, groups: int) -> Launch:
+        plan, gemm = (self.first, self.second)[index], call.products[index]
+        shared_bytes = few_shared_bytes(plan, gemm)
+        arguments = operands.pick_operands(call, index, x, out)
+        arguments |= {"row_of_pick": operands.ROW_OF_PICK, "rows": groups * FRAGMENT_TOKENS}
+        resident = min(
+            plan.ctas_per_sm(gemm.k), SM_SHARED_BYTES // (shared_bytes + CTA_RESERVED_BYTES)
+        )
+        ctas = min(self.sms * resident, groups * ceil_div(gemm.n, plan.features))
+        launch = plan.launch(
+            "experts_few",
+            gemm,
+            arguments,
+            (ctas, 1, 1),
+            1,
+            experts=gemm.groups,
+            column_features=COLUMN_FEATURES,
+            all_shared_bytes=shared_bytes,
+            next_k_blocks=self.next_k_blocks,
+            **gate_macros(gemm),
+        )
+        return launch._replace(shared_bytes=shared_bytes)
+
+    def program(self, call: Call) -> Program:
+        _, down = call.products
+        groups = SortedPicks.for_call(call, FRAGMENT_TOKENS, FRAGMENT_TOKENS).most_groups
+        rows, columns = groups * FRAGMENT_TOKENS, all_columns(down)
+        launches = (
+            self._product(call, 0, Rows("x", call.tokens), operands.GATED, groups),
+            self._product(call, 1, Rows(operands.GATED, rows), operands.COLUMNS, groups),
+            sum_picks(CudaKernel, call, torch.float32, rows, columns),
+        )
+        scratch = {
+            operands.GATED: rows * down.k * down.x.dtype.itemsize,
+            operands.COLUMNS: rows * len(columns) * COLUMN_FEATURES * torch.float32.itemsize,
+            operands.ROW_OF_PICK: down.m * INDEX_BYTES,
+        }
+        return Program(launches, scratch)
+
+
+def few_shared_bytes(plan: SplitKPlan, gemm: Gemm) -> int:
+    """With pick_groups.cuh's: a bit for each pick of each expert, and the list."""
+    return round_up(plan.shared_bytes(gemm.k), 16) + gemm.groups * MOST_FEW_PICKS // 8 + _LIST_BYTES
+
+
+@dataclass(frozen=True)
 class SortedPlan:
     """experts_persistent.cu, with the kernels round it."""
 
@@ -86,7 +169,7 @@ class SortedPlan:
             tiles, PERSISTENT_FEATURES, most_bytes, round_up(self.tokens, WARP) * INDEX_BYTES
         )
 
-    def program(self, call: Call) -> Program:
+    def _launches(self, call: Call) -> SortedLaunches:
         ring, most_ctas = self._ring, self.sms * self.ctas_per_sm
 
         def product(
@@ -110,8 +193,15 @@ class SortedPlan:
             return Launch(kernel, arguments, grid, ring.threads, ring.shared_bytes)
 
         parked_bytes = ring.parked_bytes(call.first, most_ctas)
-        launches = SortedLaunches(CudaKernel, ring.tiles, self.width_step, product, parked_bytes)
+        return SortedLaunches(CudaKernel, ring.tiles, self.width_step, product, parked_bytes)
+
+    def program(self, call: Call) -> Program:
+        launches, smallest = self._launches(call), SortedPlan(*SMALLEST_TILING, self.sms)
+        if SPARSE and call.second and self.value_bytes == 2 and self.tokens > smallest.tokens:
+            sparse, rows = smallest._launches(call), MOST_SMALLEST_ROWS * call.first.groups + 1
+            parked_bytes = max(launches.parked_bytes, sparse.parked_bytes)
+            launches = replace(launches, parked_bytes=parked_bytes, sparse=sparse, sparse_rows=rows)
         return launches.program(call)
 
 
-ExpertPlan = UnsortedPlan | SortedPlan
+ExpertPlan = UnsortedPlan | FewPicksPlan | SortedPlan

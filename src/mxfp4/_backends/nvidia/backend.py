@@ -40,7 +40,7 @@ class NvidiaBackend(GpuBackend[Chip]):
 
     def ranked(self, call: Call) -> Iterator[Any]:
         gemm, tokens = call.first, self.planning_bucket(call.first.m)
-        if call == Call(gemm) and terms.suits(gemm):
+        if call == Call(gemm) and terms.suits(gemm, tokens):
             if gemm.is_fused:
                 return  # torch's steps round the terms' product beat the exact kernel with them
             yield terms.TermsPlan.for_sizes(tokens, gemm.n, gemm.k)

@@ -41,6 +41,14 @@ class SortedPicks(NamedTuple):
         picks, experts = call.first.m, call.first.groups
         return cls(min(picks, picks // most_group_rows + experts), step_rows, most_group_rows)
 
+    def as_sparse(self, end_rows: int, experts: int) -> "SortedPicks":
+        """As a second list, for fewer picks than `end_rows`."""
+        return self._replace(
+            most_groups=min(self.most_groups, end_rows // self.most_group_rows + experts),
+            groups=f"sparse_{self.groups}",
+            stored_warp_tiles=f"sparse_{self.stored_warp_tiles}",
+        )
+
 
 def _activations(gemm: Gemm, x: Rows) -> Members:
     row_bytes = gemm.k * gemm.x.dtype.itemsize
@@ -82,6 +90,7 @@ def staging_operands(
         "staged": {"values": STAGED_VALUES, "token_scales": TOKEN_SCALES},
         "routing": _routing(call, call.top_k),
         "sorted": picks._asdict(),
+        "sparse": None,
         "sort_ctas": sort_ctas,
     }
 
@@ -99,13 +108,14 @@ def sorted_operands(
     }
 
 
-def sum_operands(call: Call, summed_picks: int, first_column: int) -> Members:
+def sum_operands(call: Call, summed_picks: int, rows: int, first_column: int) -> Members:
     return {
         "routing": _routing(call, summed_picks),
         "row_of_pick": ROW_OF_PICK,
         "columns": COLUMNS,
         "out": "out",
         "tokens": call.first.m // summed_picks,
+        "rows": rows,
         "first_column": first_column,
     }
 

@@ -5,7 +5,7 @@
 A product alone skips the middle.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -58,7 +58,9 @@ def suits_sorting(call: Call) -> bool:
 def pick_scratch_bytes(call: Call) -> int:
     """For a whole layer, beside its columns."""
     x_row, gated_row = (round_up(gemm.k, K_BLOCK) * gemm.x.dtype.itemsize for gemm in call.products)
-    rows = gated_row + max(gated_row, ceil_div(x_row, call.top_k))
+    # W4A16 has only 16-bit tiles, so with them its second product's input is never staged again.
+    is_staged_once = call.first.x.format == "unquantized" and gate_stages(call, Tiles(2, 0, False))
+    rows = gated_row + max(0 if is_staged_once else gated_row, ceil_div(x_row, call.top_k))
     return max(_LEAST_PICK_BYTES, rows + rows // 16)  # the extra covers indices and parked sums
 
 
@@ -91,12 +93,12 @@ def _sort_ctas(picks: int) -> int:
     return ceil_div(picks, _STAGING_WARPS * WARP)
 
 
-def _sort_scratch(picks: int, groups: int) -> dict[str, int]:
+def _sort_scratch(count: int, picks: SortedPicks) -> dict[str, int]:
     return {
-        operands.TOKEN_OF_ROW: picks * INDEX_BYTES,
-        operands.ROW_OF_PICK: picks * INDEX_BYTES,
-        operands.GROUPS: groups * _GROUP_BYTES,
-        operands.STORED_WARP_TILES: groups * INDEX_BYTES,
+        picks.token_of_row: count * INDEX_BYTES,
+        picks.row_of_pick: count * INDEX_BYTES,
+        picks.groups: picks.most_groups * _GROUP_BYTES,
+        picks.stored_warp_tiles: picks.most_groups * INDEX_BYTES,
     }
 
 
@@ -107,7 +109,28 @@ def sort_program(kernels: type[NvidiaKernel], call: Call, picks: SortedPicks) ->
     gemm = replace(least, groups=call.first.groups)
     arguments = operands.staging_operands(call, 0, Rows("x", 0), picks, _sort_ctas(count))
     launch = stage_picks(kernels, gemm, Tiles(2, 0, False), arguments | {"staged": None}, 1)
-    return Program((launch,), _sort_scratch(count, picks.most_groups))
+    return Program((launch,), _sort_scratch(count, picks))
+
+
+def sum_picks(
+    kernels: type[NvidiaKernel], call: Call, dtype: torch.dtype, rows: int, columns: range
+) -> Launch:
+    """Of columns with so many rows. For a product alone, it only restores the picks' order."""
+    last, summed_picks = call.products[-1], call.top_k if call.second else 1
+    kernel = kernels.of(
+        "sum_picks",
+        threads=_SUM_THREADS,
+        features=COLUMN_FEATURES,
+        shape_n=last.n,
+        shape_k=last.k,
+        input=TYPE_NAMES[dtype],
+        output=TYPE_NAMES[call.first.epilogue.out_dtype],
+        bias=TYPE_NAMES[None],
+    )
+    token_lanes = COLUMN_FEATURES * dtype.itemsize // ALIGNMENT
+    grid = ceil_div(last.m // summed_picks * token_lanes, _SUM_THREADS), len(columns), 1
+    arguments = operands.sum_operands(call, summed_picks, rows, columns.start)
+    return Launch(kernel, arguments, grid, _SUM_THREADS)
 
 
 @dataclass(frozen=True)
@@ -118,9 +141,20 @@ class SortedLaunches:
     # Given which product it is, the most groups, the columns, SortedOperands and the shared macros.
     product: Callable[[int, int, int, Members, Macros], Launch]
     parked_bytes: int = 0
+    # Only the device knows how many picks are kept. If they are fewer than `sparse_rows`, the
+    # products of `sparse` get the groups. Both are launched, and one finds nothing to do.
+    sparse: "SortedLaunches | None" = None
+    sparse_rows: int = 0
 
     def _sorted_picks(self, call: Call) -> SortedPicks:
         return SortedPicks.for_call(call, self.width_step, self.tiles.tokens)
+
+    def _lists(self, call: Call) -> list[tuple["SortedLaunches", SortedPicks]]:
+        lists = [(self, self._sorted_picks(call))]
+        if sparse := self.sparse:
+            picks = sparse._sorted_picks(call).as_sparse(self.sparse_rows, call.first.groups)
+            lists.append((sparse, picks))
+        return lists
 
     def _column_dtype(self, call: Call) -> torch.dtype:
         """Of each pick's output. Rounding to it must not show beside the call's other roundings."""
@@ -144,10 +178,13 @@ class SortedLaunches:
         gemm = call.products[product]
         sort_ctas = 0 if product else _sort_ctas(gemm.m)
         arguments = operands.staging_operands(call, product, x, self._sorted_picks(call), sort_ctas)
+        for _, picks in self._lists(call)[1:]:
+            arguments["sparse"] = {"sorted": picks._asdict(), "end_rows": self.sparse_rows}
         return stage_picks(self.kernels, gemm, self.tiles, arguments, MOST_ROW_TRIPS)
 
-    def _multiply(self, call: Call, product: int, x: Rows, columns: range) -> Launch:
-        gemm, picks = call.products[product], self._sorted_picks(call)
+    def _multiply(self, call: Call, product: int, x: Rows, columns: range) -> Iterator[Launch]:
+        """The sparse products are neighbours, as the second may start before the first ends."""
+        gemm = call.products[product]
         if not gemm.epilogue.glu:
             gemm = with_output(gemm, self._column_dtype(call))
         macros: Macros = {
@@ -161,54 +198,39 @@ class SortedLaunches:
             operands.GATED if product and gate_stages(call, self.tiles) else operands.STAGED_VALUES
         )
         out = operands.GATED if gemm.epilogue.glu else operands.COLUMNS
-        arguments = operands.sorted_operands(call, product, x, staged, out, picks, columns)
-        return self.product(product, picks.most_groups, len(columns), arguments, macros)
-
-    def _sum(self, call: Call, columns: range) -> Launch:
-        """For a product alone, it only puts the rows back in the picks' order."""
-        last, summed_picks = call.products[-1], call.top_k if call.second else 1
-        kernel = self.kernels.of(
-            "sum_picks",
-            threads=_SUM_THREADS,
-            features=COLUMN_FEATURES,
-            shape_n=last.n,
-            shape_k=last.k,
-            input=TYPE_NAMES[self._column_dtype(call)],
-            output=TYPE_NAMES[call.first.epilogue.out_dtype],
-            bias=TYPE_NAMES[None],
-        )
-        token_lanes = COLUMN_FEATURES * self._column_dtype(call).itemsize // ALIGNMENT
-        grid = ceil_div(last.m // summed_picks * token_lanes, _SUM_THREADS), len(columns), 1
-        arguments = operands.sum_operands(call, summed_picks, columns.start)
-        return Launch(kernel, arguments, grid, _SUM_THREADS)
+        for way, picks in self._lists(call)[:: -1 if product else 1]:
+            arguments = operands.sorted_operands(call, product, x, staged, out, picks, columns)
+            yield way.product(product, picks.most_groups, len(columns), arguments, macros)
 
     def program(self, call: Call) -> Program:
         picks, x = call.first.m, Rows("x", call.tokens)
         launches = [self._stage(call, 0, x)]
         staged_bytes, scratch = self._staged_bytes(x.tokens, call.first.k), {}
         if down := call.second:
-            launches.append(self._multiply(call, 0, x, _all_columns(call.first)))
+            launches += self._multiply(call, 0, x, all_columns(call.first))
             x = Rows(operands.GATED, picks)
             scratch[operands.GATED] = picks * round_up(down.k, K_BLOCK) * down.x.dtype.itemsize
             if not gate_stages(call, self.tiles):
                 launches.append(self._stage(call, 1, x))
                 staged_bytes = max(staged_bytes, self._staged_bytes(picks, down.k))
 
-        columns, groups = _all_columns(call.products[-1]), self._sorted_picks(call).most_groups
+        columns = all_columns(call.products[-1])
         column_bytes = picks * self._column_row_bytes(call)
         passes = ceil_div(len(columns), max(1, COLUMNS_BYTES // column_bytes))
         step = ceil_div(len(columns), passes)
         for some in (columns[first : first + step] for first in columns[::step]):
-            launches += self._multiply(call, len(call.products) - 1, x, some), self._sum(call, some)
+            launches += self._multiply(call, len(call.products) - 1, x, some)
+            launches.append(sum_picks(self.kernels, call, self._column_dtype(call), picks, some))
         scratch |= {
             operands.STAGED_VALUES: staged_bytes,
             operands.COLUMNS: step * column_bytes,
             operands.PARKED: self.parked_bytes,
             operands.TOKEN_SCALES: picks * TOKEN_SCALE_BYTES,
-            **_sort_scratch(picks, groups),
         }
+        for _, each in self._lists(call):
+            scratch |= _sort_scratch(picks, each)
         return Program(tuple(launches), scratch)
 
 
-def _all_columns(gemm: Gemm) -> range:
+def all_columns(gemm: Gemm) -> range:
     return range(ceil_div(gemm.n, COLUMN_FEATURES))

@@ -14,7 +14,7 @@ from mxfp4._backends.enumerators import TYPE_NAMES, epilogue_macros
 from mxfp4._backends.gemm import Epilogue, Gemm, Operand, Prologue
 from mxfp4._backends.nvidia.build import NvidiaKernel
 from mxfp4._backends.nvidia.operands import activations, renamed
-from mxfp4._backends.nvidia.staging import VECTOR_VALUES
+from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, VECTOR_VALUES
 from mxfp4._core.format import BLOCK
 from mxfp4._core.integers import ceil_div
 from mxfp4._runtime.program import Launch, Program
@@ -23,8 +23,8 @@ _TERMS, _TERM_RATIO = 3, 256  # as in format/terms.cuh
 _THREADS = 256
 _SUMMED_VALUES = 4  # by each thread, where rows allow it
 _PIECE_BYTES = 120 << 20
-# Below this gemm_exact is faster, being one launch.
-LEAST_TOKENS = 9
+# With fewer multiplications than this, gemm_exact is faster, being one launch.
+_LEAST_PRODUCTS = 1 << 26
 
 # Scratch buffers.
 PARTS = "parts"
@@ -58,9 +58,10 @@ def sum_parts(
     return Launch(kernel, operands, (ceil_div(outputs, _THREADS * values), 1, 1), _THREADS)
 
 
-def suits(gemm: Gemm) -> bool:
+def suits(gemm: Gemm, tokens: int) -> bool:
     is_float32 = gemm.x.format == "unquantized" and gemm.x.dtype == torch.float32
-    return is_float32 and gemm.m >= LEAST_TOKENS and not gemm.is_backward
+    products = max(tokens, FRAGMENT_TOKENS) * gemm.n * gemm.k
+    return is_float32 and products >= _LEAST_PRODUCTS and not gemm.is_backward
 
 
 @dataclass(frozen=True)

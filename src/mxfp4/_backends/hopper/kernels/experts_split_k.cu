@@ -20,7 +20,7 @@ inline void prefetch_weights(const WarpTile& warp_tile, KSplit split) {
 inline void multiply_row(const Operands& operands, const WarpWork& work, u32 row, Shared base,
                          const Fused& tiles, Stream& weights) {
   float4 sums[kFragments] = {};
-  multiply(tiles, weights, work, [&] { work.publish_tiles(); }, sums);
+  multiply(tiles.made(), weights, work, [&] { work.publish_tiles(); }, sums);
   keep_tokens(sums[0], min(operands.x.tokens - row, 1));
   write_partials(operands, work, row, base, weights, sums);
 }

@@ -50,7 +50,7 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
     if constexpr (kAwaitsSquares) tiles.find_factors(squares);
     tiles.write();
     if (!kAwaitsSquares) weights.find_max_scales(base + memory::kTables);
-    multiply(tiles, weights, work, [&] { work.publish_tiles(); }, sums);
+    multiply(tiles.made(), weights, work, [&] { work.publish_tiles(); }, sums);
     if constexpr (kScalesSums) squares.apply(sums);
     if constexpr (kLiveTokens < kTokens) keep_tokens(sums[0], end_token - work.first_token);
   } else {

@@ -22,6 +22,7 @@ struct StagingOperands {
   StagedRows staged;
   Routing routing;
   SortedPicks sorted;
+  SparsePicks sparse;
   u32 sort_ctas;
 };
 
@@ -64,7 +65,7 @@ inline void store_row(const StagingOperands& call, u32 row, Encode encode) {
 extern "C" __global__ void __launch_bounds__(kThreads)
     stage_picks(const __grid_constant__ StagingOperands call) {
   if (blockIdx.x < call.sort_ctas) {
-    const Sort sort(call.routing, call.sorted, memory.sort);
+    const Sort sort(call.routing, call.sorted, call.sparse, memory.sort);
     await_predecessor();
     release_successor();
     return sort.run();

@@ -6,14 +6,14 @@
 constexpr int kLaneValues = sizeof(uint4) / value_bytes(Type::INPUT);
 constexpr int kTokenLanes = FEATURES / kLaneValues;
 constexpr int kInFlight = 4;
-static_assert(kWarpSize % kTokenLanes == 0 && kTokenLanes % kInFlight == 0);
+static_assert(kWarpSize % kTokenLanes == 0);
 
 struct SumOperands {
   Routing routing;  // with no weights, each is 1
   const u32* row_of_pick;
   const uint4* columns;
   u8* out;
-  u32 tokens, first_column;
+  u32 tokens, rows, first_column;
 };
 
 inline void add_weighted(float (&sums)[kLaneValues], uint4 term, u32 scale, float weight) {
@@ -39,10 +39,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const u32 token = blockIdx.x * (THREADS / kTokenLanes) + threadIdx.x / kTokenLanes;
   const u32 lane = threadIdx.x % kTokenLanes;
   const u32 feature = (call.first_column + blockIdx.y) * FEATURES + lane * kLaneValues;
-  const u64 rows_before = u64(blockIdx.y) * routing.picks;
+  const u64 rows_before = u64(blockIdx.y) * call.rows;
   const uint4* column = call.columns + rows_before * kTokenLanes + lane;
   const u8* column_scales = reinterpret_cast<const u8*>(call.columns) +
-                            column_scales_offset(u64(gridDim.y) * routing.picks) +
+                            column_scales_offset(u64(gridDim.y) * call.rows) +
                             rows_before * kColumnRowScales + lane * kLaneValues / kWarpTileFeatures;
 
   float sums[kLaneValues] = {};
@@ -56,16 +56,20 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const float own_weight = has_pick && routing.weights ? routing.weight(pick) : 1;
     await_predecessor();
     release_successor();
+    // In expert parallelism most picks are skipped, so it goes from one kept pick to the next.
+    u32 kept = __ballot_sync(kAllLanes, own_row != kSkipped) >> (lane_index() - lane);
+    kept &= kAllLanes >> (kWarpSize - kTokenLanes);
 #pragma unroll 1
-    for (u32 done = 0; done < count; done += kInFlight) {
+    while (__any_sync(kAllLanes, kept)) {
       uint4 terms[kInFlight];
       u32 scales[kInFlight];
       float weights[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const u32 row = __shfl_sync(kAllLanes, own_row, done + i, kTokenLanes);
-        const float weight = __shfl_sync(kAllLanes, own_weight, done + i, kTokenLanes);
-        const bool counts = row != kSkipped && feature < kFeatures;
+        const u32 row = __shfl_sync(kAllLanes, own_row, __ffs(kept) - 1, kTokenLanes);
+        const float weight = __shfl_sync(kAllLanes, own_weight, __ffs(kept) - 1, kTokenLanes);
+        const bool counts = kept && feature < kFeatures;
+        kept &= kept - 1;
         terms[i] = counts ? __ldcg(column + u64(row) * kTokenLanes) : uint4{};
         scales[i] = counts && Type::INPUT == Type::kFp16
                         ? __ldcg(column_scales + u64(row) * kColumnRowScales)

@@ -19,13 +19,14 @@ class FusedTiles {
   static constexpr int kBytes =
       round_up(SplitType::kLongest * tile_bytes(kTokens), kSwizzleAtomBytes);
 
-  FusedTiles(const Operands& operands, u32 first_token, SplitType split, Shared stages)
+  template <typename SomeOperands>
+  FusedTiles(const SomeOperands& operands, u32 first_token, SplitType split, Shared stages)
       : rule_carry_(operands.x.rule_carry), stages_(stages), split_(split) {
     const u32 end_block = min(kBlocks, split.end() * kBlocksPerKBlock);
 #pragma unroll
     for (int iteration = 0; iteration < kIterations; ++iteration) {
       const Task t = task(iteration);
-      const u32 token = first_token + t.token;
+      const u32 token = operands.row_of(first_token + t.token);
       const u32 vector = (split.first + t.k_block) * kVectorsPerKBlock + t.vector;
       readers_[iteration] = {operands.x, token, vector, end_block};
       factors_[iteration] = 1;
@@ -76,24 +77,32 @@ class FusedTiles {
       readers_[iteration].finish(factors_[iteration], vectors);
       const float token_scale = to_slots(vectors, rule_carry_, slots);
       if (is_idle) break;
-      const Shared tile = subtiles(t.k_block);
+      const Shared tile = made().subtiles(t.k_block);
 #pragma unroll
       for (int slot = 0; slot < kVectorSlots * kLaneVectors; ++slot) {
         shared_at<u32>(tile + (vector_offset(kTokens, t.token, t.vector) ^ slot * kSlotBytes)) =
             slots[slot];
       }
       if (kFp8Cores && t.vector == 0) {
-        shared_at<float>(token_scales(t.k_block, 0) + token_scale_offset(kTokens, t.token)) =
+        shared_at<float>(made().token_scales(t.k_block, 0) + token_scale_offset(kTokens, t.token)) =
             token_scale;
       }
     }
   }
 
-  Shared acquire(int index, int, int) const { return subtiles(index); }
-  Shared token_scales(int index, int) const {
-    return subtiles(kSplitKBlocks) + index * kTokens * sizeof(float);
-  }
-  void release(int, int) const {}
+  // The tiles as the main loop sees them. They stay until others are written.
+  struct Made {
+    Shared stages;
+
+    Shared subtiles(int index) const { return stages + index * kSubtiles * subtile_bytes(kTokens); }
+    Shared acquire(int index, int, int) const { return subtiles(index); }
+    Shared token_scales(int index, int) const {
+      return subtiles(SplitType::kLongest) + index * kTokens * sizeof(float);
+    }
+    void release(int, int) const {}
+  };
+
+  Made made() const { return {stages_}; }
 
  private:
   static constexpr int kSplitKBlocks = SplitType::kLongest;
@@ -121,8 +130,6 @@ class FusedTiles {
     return {whole_k_blocks + index / kTasksPerKBlock, index / kLanesPerKBlock % kLiveTokens,
             thread % kLanesPerKBlock * kLaneVectors};
   }
-
-  Shared subtiles(int index) const { return stages_ + index * kSubtiles * subtile_bytes(kTokens); }
 
   Pair rule_carry_;
   Shared stages_;

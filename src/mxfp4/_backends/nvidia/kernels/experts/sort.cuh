@@ -4,6 +4,13 @@
 
 #include "experts/routing.cuh"
 
+// If fewer than `end_rows` picks are kept, their groups go into this list, for a kernel with
+// smaller tiles. Whichever list is not used is left empty.
+struct SparsePicks {
+  SortedPicks sorted;
+  u32 end_rows;
+};
+
 template <u32 kExperts, int kThreads>
 class PickSort {
   static constexpr int kWarps = kThreads / kWarpSize;
@@ -16,8 +23,9 @@ class PickSort {
     uint2 of_warp[kWarps];
   };
 
-  PickSort(const Routing& routing, const SortedPicks& sorted, Memory& memory)
-      : routing_(routing), sorted_(sorted), memory_(memory) {
+  PickSort(const Routing& routing, const SortedPicks& sorted, const SparsePicks& sparse,
+           Memory& memory)
+      : routing_(routing), sorted_(sorted), sparse_(sparse), memory_(memory) {
     for (u32 e = threadIdx.x; e < kExperts; e += kThreads)
       memory.totals[e] = memory.next_rows[e] = 0;
     __syncthreads();
@@ -56,27 +64,39 @@ class PickSort {
   void lay_out() const {
     const u32 first_expert = threadIdx.x * kThreadExperts;
     u32 rows[kThreadExperts];
-    uint2 own = {};  // rows, and groups
 #pragma unroll
     for (int i = 0; i < kThreadExperts; ++i) {
       const u32 expert = first_expert + i;
       rows[i] = expert < kExperts ? memory_.totals[expert] + memory_.next_rows[expert] : 0;
-      own.x += rows[i], own.y += ceil_div(rows[i], sorted_.most_group_rows);
     }
-    uint2 start, total;
-    scan(own, start, total);
+    uint2 start, total;  // rows, and groups
+    auto count_in = [&](const SortedPicks& list) {
+      uint2 own = {};
+#pragma unroll
+      for (const u32 count : rows) own.x += count, own.y += ceil_div(count, list.most_group_rows);
+      scan(own, start, total);
+    };
+    count_in(sorted_);
+    const bool is_sparse = total.x < sparse_.end_rows && blockIdx.x == 0;
+    if (is_sparse) __syncthreads(), count_in(sparse_.sorted);
+    const SortedPicks& used = is_sparse ? sparse_.sorted : sorted_;
 #pragma unroll
     for (int i = 0; i < kThreadExperts; ++i) {
       if (rows[i] == 0) continue;
-      const u32 groups = ceil_div(rows[i], sorted_.most_group_rows);
+      const u32 groups = ceil_div(rows[i], used.most_group_rows);
       memory_.next_rows[first_expert + i] += start.x;
-      if (blockIdx.x == 0) write_groups(first_expert + i, start, rows[i], groups);
+      if (blockIdx.x == 0) write_groups(used, first_expert + i, start, rows[i], groups);
       start.x += rows[i], start.y += groups;
     }
     if (blockIdx.x > 0) return;
-    for (u32 i = threadIdx.x; i < sorted_.most_groups; i += kThreads) {
-      sorted_.stored_warp_tiles[i] = 0;
-      if (i >= total.y) sorted_.groups[i] = {};
+    end_list(sorted_, is_sparse ? 0 : total.y);
+    end_list(sparse_.sorted, is_sparse ? total.y : 0);
+  }
+
+  static void end_list(const SortedPicks& list, u32 groups) {
+    for (u32 i = threadIdx.x; i < list.most_groups; i += kThreads) {
+      list.stored_warp_tiles[i] = 0;
+      if (i >= groups) list.groups[i] = {};
     }
   }
 
@@ -101,13 +121,13 @@ class PickSort {
     total = sum_of_warps(kWarps);
   }
 
-  void write_groups(u32 expert, uint2 start, u32 rows, u32 groups) const {
-    const u32 steps = ceil_div(rows, sorted_.step_rows), least = steps / groups,
+  static void write_groups(const SortedPicks& list, u32 expert, uint2 start, u32 rows, u32 groups) {
+    const u32 steps = ceil_div(rows, list.step_rows), least = steps / groups,
               longer = steps % groups;
 #pragma unroll 1
     for (u32 i = 0; i < groups; ++i) {
-      const u32 size = min((least + (i < longer)) * sorted_.step_rows, rows);
-      sorted_.groups[start.y + i] = {start.x, size | expert << 16};
+      const u32 size = min((least + (i < longer)) * list.step_rows, rows);
+      list.groups[start.y + i] = {start.x, size | expert << 16};
       start.x += size, rows -= size;
     }
   }
@@ -130,5 +150,6 @@ class PickSort {
 
   const Routing& routing_;
   const SortedPicks& sorted_;
+  const SparsePicks& sparse_;
   Memory& memory_;
 };
