@@ -32,7 +32,7 @@ from mxfp4._tools.bench import clocks
 from mxfp4._tools.bench.suites import Shape
 
 TIMES_FILE = Path(__file__).with_name("hopper_times.csv")
-COLUMNS = "loop", "m", "n", "k", "graph_us", "in_model_us", "kind", "fields"
+COLUMNS = "m", "n", "k", "graph_us", "in_model_us", "kind", "fields"
 PLAN_KINDS = {kind.__name__: kind for kind in (SplitKPlan, PersistentPlan)}
 
 # The batch sizes to time for each weight (N, K).
@@ -52,9 +52,6 @@ SHAPES = {
     (5120, 2880): (16, 96, 160, 288, 1104),
     (14336, 5120): (4, 48, 96, 160),
 }
-# Long runs are for larger batches, which these add to.
-LONG_RUN_BATCHES = 128, 416, 816, 1600
-MODES = {"e4m3": "mxfp4", "long runs": "fp8", "16-bit": "unquantized"}
 # Of each kind of plan, the most promising are timed, and a few from further down.
 PROMISING, OUTSIDERS, OUTSIDERS_FROM = 5, 2, 20
 REPLAYS = 3
@@ -70,20 +67,19 @@ Constants = TypeVar("Constants", bound=tuple[float, ...])
 Estimator = Callable[[Any, Any, Constants], float]
 
 
-def entrants(loop: str) -> Iterator[tuple[Gemm, list[TiledPlan]]]:
+def entrants() -> Iterator[tuple[Gemm, list[TiledPlan]]]:
     generator = random.Random(0)
     for (n, k), batches in SHAPES.items():
-        for m in batches + LONG_RUN_BATCHES * (loop == "long runs" and k > 1024):
-            gemm = Gemm.dense(m, n, k, torch.device("cuda", 0), activations=MODES[loop])
-            if planner.main_loop(gemm) != loop:
-                continue
-            ranked, plans = list(planner.ranked(gemm, H100_SMS)), []
-            for kind in PLAN_KINDS.values():
-                own = [plan for plan in ranked if isinstance(plan, kind)]
-                outsiders = own[PROMISING:OUTSIDERS_FROM]
-                plans += own[:PROMISING]
-                plans += generator.sample(outsiders, min(OUTSIDERS, len(outsiders)))
-            yield gemm, plans
+        for m in batches:
+            for mode in "mxfp4", "unquantized":
+                gemm = Gemm.dense(m, n, k, torch.device("cuda", 0), activations=mode)
+                ranked, plans = list(planner.ranked(gemm, H100_SMS)), []
+                for kind in PLAN_KINDS.values():
+                    own = [plan for plan in ranked if isinstance(plan, kind)]
+                    outsiders = own[PROMISING:OUTSIDERS_FROM]
+                    plans += own[:PROMISING]
+                    plans += generator.sample(outsiders, min(OUTSIDERS, len(outsiders)))
+                yield gemm, plans
 
 
 def timed(gemm: Gemm, plans: list[TiledPlan]) -> Iterator[tuple[TiledPlan, float, float]]:
@@ -106,33 +102,27 @@ def timed(gemm: Gemm, plans: list[TiledPlan]) -> Iterator[tuple[TiledPlan, float
         yield plan, graph, clocks.in_model(products, x, REPLAYS)
 
 
-def read_rows(path: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(path.read_text().splitlines())) if path.exists() else []
-
-
-def measure(path: Path, loops: list[str]) -> None:
-    """The file keeps its times of other loops."""
-    work = [(loop, *each) for loop in loops for each in entrants(loop)]
-    fill_cache(k for _, gemm, plans in work for plan in plans for k in plan.program(gemm).kernels)
-    kept = [row.values() for row in read_rows(path) if row["loop"] not in loops]
+def measure(path: Path) -> None:
+    work = list(entrants())
+    fill_cache(k for gemm, plans in work for plan in plans for k in plan.program(gemm).kernels)
     with path.open("w", newline="", buffering=1) as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerows([COLUMNS, *kept])
-        for loop, gemm, plans in work:
+        writer.writerow(COLUMNS)
+        for gemm, plans in work:
             for plan, *times in timed(gemm, plans):
                 described = type(plan).__name__, " ".join(str(int(f)) for f in astuple(plan))
-                sizes = gemm.m, gemm.n, gemm.k
-                writer.writerow((loop, *sizes, *(f"{t:.2f}" for t in times), *described))
+                writer.writerow((gemm.m, gemm.n, gemm.k, *(f"{t:.2f}" for t in times), *described))
 
 
-def read_times(path: Path, loop: str) -> Times:
+def read_times(path: Path, value_bytes: int) -> Times:
     """The geometric mean of the two clocks, since a plan should do well on both."""
     times: Times = defaultdict(dict)
-    for row in read_rows(path):
-        if row["loop"] == loop:
+    with path.open(newline="") as file:
+        for row in csv.DictReader(file):
             plan = PLAN_KINDS[row["kind"]](*map(int, row["fields"].split()))
-            shape = int(row["m"]), int(row["n"]), int(row["k"])
-            times[shape][plan] = (float(row["graph_us"]) * float(row["in_model_us"])) ** 0.5
+            if plan.value_bytes == value_bytes:
+                shape = int(row["m"]), int(row["n"]), int(row["k"])
+                times[shape][plan] = (float(row["graph_us"]) * float(row["in_model_us"])) ** 0.5
     return times
 
 
@@ -172,14 +162,14 @@ def fitted(
     return kind(*(float(f"{value:.3g}") for value in scaled(solution.x)))
 
 
-def fit(path: Path, loops: list[str]) -> None:
-    constants = {loop: costs._asdict() for loop, costs in COSTS.items()}
-    for loop in loops:
-        times, current = read_times(path, loop), COSTS[loop]
+def fit(path: Path) -> None:
+    constants = {}
+    for value_bytes, current in COSTS.items():
+        times = read_times(path, value_bytes)
         costs = fitted(times, current, on_h100)
-        constants[loop] = costs._asdict()
+        constants[value_bytes] = costs._asdict()
         print(
-            f"{loop}, {len(times)} shapes: the choice takes "
+            f"{8 * value_bytes}-bit tiles, {len(times)} shapes: the choice takes "
             f"{regret(times, costs, on_h100):.3f} times the best plan's time, and took "
             f"{regret(times, current, on_h100):.3f}"
         )
@@ -190,14 +180,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=("measure", "fit"))
     parser.add_argument("times", nargs="?", type=Path, default=TIMES_FILE)
-    parser.add_argument("--loops", nargs="+", choices=list(COSTS), default=list(COSTS))
     arguments = parser.parse_args()
     if arguments.step == "fit":
-        fit(arguments.times, arguments.loops)
+        fit(arguments.times)
     elif not torch.cuda.is_available() or BACKENDS["hopper"].refusal(torch.device("cuda")):
         parser.error("measuring needs an H100")
     else:
-        measure(arguments.times, arguments.loops)
+        measure(arguments.times)
 
 
 if __name__ == "__main__":

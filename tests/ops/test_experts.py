@@ -14,6 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import mxfp4
 from mxfp4._core import experts as core
 from mxfp4._core.layouts import PLAIN
+from mxfp4._ops import planning, prepared
 from tests.experts import GPT_OSS, Mixture, assert_close, gelu_gate
 from tests.support import assert_same_bytes
 
@@ -48,10 +49,28 @@ def test_copies_give_the_same_answers(clone):
     assert torch.equal(mxfp4.moe(x, clone(experts), *routing), mxfp4.moe(x, experts, *routing))
 
 
+def test_the_number_of_ranks_is_saved_and_reaches_a_traced_call(monkeypatch):
+    layer, seen, prepare = Mixture(), [], planning.prepare
+    experts = _through_a_file(mxfp4.pack_experts(*layer.weights, ranks=7)).to("cpu")
+    monkeypatch.setattr(prepared, "calls", {})
+    monkeypatch.setattr(planning, "prepare", lambda c, n: seen.append(c.ranks) or prepare(c, n))
+    x, *routing = layer.inputs(5)
+    traced = torch.compile(lambda x: mxfp4.moe(x, experts, *routing), backend="eager")
+    assert torch.equal(traced(x), mxfp4.moe(x, layer.pack(), *routing))
+    assert seen == [7, 1]
+    assert layer.pack().__getstate__()["version"] == 1  # which the last release reads
+
+
+@pytest.mark.parametrize(("ranks", "error"), [(0, ValueError), (2.0, TypeError), (True, TypeError)])
+def test_a_bad_number_of_ranks_is_refused(ranks, error):
+    with pytest.raises(error, match="ranks must be"):
+        mxfp4.pack_experts(*Mixture().weights, ranks=ranks)
+
+
 def test_a_later_format_is_refused():
     experts = Mixture().pack()
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
-        experts.__setstate__(experts.__getstate__() | {"version": 2})
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
+        experts.__setstate__(experts.__getstate__() | {"version": 3})
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

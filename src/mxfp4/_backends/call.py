@@ -44,6 +44,9 @@ class Call:
     top_k: int = 1
     ids_dtype: torch.dtype | None = None  # None for a dense call
     routing_dtype: torch.dtype | None = None  # of the routing weights, with `second`
+    # In expert parallelism, only about one pick in so many is kept. It may steer a plan's speed,
+    # but every plan must be right however many are.
+    ranks: int = 1
 
     def __post_init__(self) -> None:
         if not self.second:
@@ -86,12 +89,12 @@ class Call:
         cls, experts: ExpertWeights, *options: Any, routing_dtype: torch.dtype = torch.float32
     ) -> Call:
         """`options` are those of `grouped`."""
-        gate_up, down, interleaved, glu = experts
+        gate_up, down, interleaved, glu, ranks = experts
         assert is_described(glu)
         call, second = cls.grouped(gate_up, *options), cls.grouped(down, *options).first
         gate = Epilogue(second.x.dtype, call.first.epilogue.bias_dtype, False, glu, not interleaved)
         first = replace(call.first, epilogue=gate)
-        return replace(call, first=first, second=second, routing_dtype=routing_dtype)
+        return replace(call, first=first, second=second, routing_dtype=routing_dtype, ranks=ranks)
 
     @classmethod
     def backward(

@@ -44,7 +44,7 @@ GATE: Fields = {**_GATED, "epilogue.weight_is_halves": None}
 RESIDUAL: Fields = {"epilogue.residual_dtype": FLOAT_DTYPES}
 FUSED: Fields = {**DENSE, **NORM, **GATE, **RESIDUAL}
 _GROUPED: Fields = {**_PRODUCT, **ROTATION, **dict.fromkeys(("groups", "top_k", "ids_dtype"))}
-_DOWN: Fields = {**_GROUPED, **_BIAS, "routing_dtype": FLOAT_DTYPES}
+_DOWN: Fields = {**_GROUPED, **_BIAS, "routing_dtype": FLOAT_DTYPES, "ranks": None}
 # By the part that a product plays in its call, as `Backend.implements` is.
 EXPERTS: Mapping[str, Fields] = {
     "grouped": _GROUPED,

@@ -34,7 +34,8 @@ _GATE_ERROR_GROWTH = 3  # it multiplies two sums, one of them by way of a sigmoi
 
 _EXPERTS, _HIDDEN, _INTERMEDIATE, _TOP_K = 3, 288, 96, 2
 _TOKENS = (2, 37)  # too few to sort, and enough for an expert to have two tiles
-_CHAIN_TOKENS, _CHAIN_WIDTH = 70, 2080
+# Large enough that the second product takes staged tiles.
+_CHAIN_TOKENS, _CHAIN_WIDTH, _CHAIN_OUTPUTS = 150, 2080, 1056
 # One of each kind, with bounds that the trials' sums reach.
 _GATES: dict[str, Gate] = {
     glu._kind: glu
@@ -79,7 +80,7 @@ def small_chain(
 ) -> Call:
     options = device, layout, torch.bfloat16, mode
     gate_up = Gemm.dense(_CHAIN_TOKENS, 2 * _CHAIN_WIDTH, _HIDDEN, *options, glu=_GATES[gate])
-    return Call(gate_up, Gemm.dense(_CHAIN_TOKENS, _HIDDEN, _CHAIN_WIDTH, *options))
+    return Call(gate_up, Gemm.dense(_CHAIN_TOKENS, _CHAIN_OUTPUTS, _CHAIN_WIDTH, *options))
 
 
 def exactly_normalized(m: int, k: int, generator: torch.Generator | None = None) -> Tensor:

@@ -21,7 +21,8 @@ from mxfp4._core.layouts import LAYOUTS
 from mxfp4._core.rotation import Rotation
 from mxfp4._core.tensor import MXFP4Tensor, PackedWeight, _token
 
-_STATE_VERSION = 1
+# Version 2 adds `ranks`, and is written only where that is needed.
+_STATE_VERSIONS = 1, 2
 # Experts are packed about this many bytes at a time, to bound the temporaries.
 _PACKING_BYTES = 1 << 26
 _CPU_PACKING_BYTES = 1 << 22  # which malloc reuses, where larger ones would be new pages each time
@@ -103,6 +104,7 @@ class ExpertWeights(NamedTuple):
     down: Stack
     interleaved: bool  # of gate_up's bias. Its rows always are.
     glu: Glu
+    ranks: int = 1  # as in `Call`
 
 
 class PackedExperts:
@@ -122,19 +124,20 @@ class PackedExperts:
         down_bias: Tensor | None,
         interleaved: bool,
         glu: Glu,
+        ranks: int = 1,
     ) -> None:
         count = gate_up.shape[0]
         first = stack_of(pack_stack(gate_up, alternates=not interleaved), gate_up_bias, count)
         second = stack_of(pack_stack(down), down_bias, count)
-        self._hold(ExpertWeights(first, second, interleaved, glu))
+        self._hold(ExpertWeights(first, second, interleaved, glu, ranks))
 
     def _hold(self, held: ExpertWeights) -> None:
-        gate_up, down, interleaved, glu = self._held = held
-        form, tensors = (gate_up.form, down.form, interleaved, glu), gate_up.tensors + down.tensors
+        gate_up, down, *others = self._held = held
+        form, tensors = (gate_up.form, down.form, *others), gate_up.tensors + down.tensors
         sizes = *gate_up.shape, *down.shape
         is_fixed = not torch.compiler.is_compiling() and all(type(size) is int for size in sizes)
         # Only a gate that kernels know has prepared calls, and the tokens' cache would keep others.
-        self._operands = _token(form) if is_fixed and is_described(glu) else form, tensors
+        self._operands = _token(form) if is_fixed and is_described(held.glu) else form, tensors
 
     @property
     def device(self) -> torch.device:
@@ -172,8 +175,8 @@ class PackedExperts:
     # The state is in the plain layout, so that the packed order of rows is free to change.
     def __getstate__(self) -> dict[str, Any]:
         gate_up, down = self.unpack()
-        return {
-            "version": _STATE_VERSION,
+        state = {
+            "version": 1,
             "gate_up": gate_up,
             "down": down,
             "gate_up_bias": self._held.gate_up.bias,
@@ -181,9 +184,10 @@ class PackedExperts:
             "interleaved": self._held.interleaved,
             "glu": self._held.glu,
         }
+        return state if self._held.ranks == 1 else state | {"version": 2, "ranks": self._held.ranks}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if (version := state["version"]) != _STATE_VERSION:
+        if (version := state["version"]) not in _STATE_VERSIONS:
             raise ValueError(
                 f"these PackedExperts were saved in format {version}, which this release cannot "
                 "read; upgrade mxfp4"

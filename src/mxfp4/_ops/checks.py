@@ -344,6 +344,13 @@ def check_bias(
     check_device(name, bias.device, device)
 
 
+def check_ranks(ranks: object) -> None:
+    if isinstance(ranks, bool) or not isinstance(ranks, int):
+        raise TypeError(f"ranks must be an integer, not {ranks!r}")
+    if ranks < 1:
+        raise ValueError(f"ranks must be at least 1, not {ranks}")
+
+
 def check_experts(experts: object) -> None:
     if not isinstance(experts, PackedExperts):
         raise TypeError(

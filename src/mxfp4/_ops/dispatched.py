@@ -171,10 +171,10 @@ def moe(
     x: Tensor, experts: ExpertWeights, ids: Tensor, weights: Tensor, *options: str | None
 ) -> Tensor:
     """`options` are the activations, the rule and the back end."""
-    gate_up, down, interleaved, glu = experts
+    gate_up, down, interleaved, glu, ranks = experts
     assert isinstance(glu, Gate)
     swiglu, other = gate_arguments(glu)
     result: Tensor = torch.ops.mxfp4.moe(
-        x, ids, weights, *gate_up, *down, interleaved, *swiglu, *options, *other
+        x, ids, weights, *gate_up, *down, interleaved, *swiglu, *options, *other, ranks
     )
     return result

@@ -24,6 +24,8 @@ def pack_experts(
     down_bias: Tensor | None = None,
     interleaved: bool = False,
     glu: Glu = DEFAULT_GLU,
+    *,
+    ranks: int = 1,
 ) -> PackedExperts:
     """Copies a layer's experts into their device's fastest layout, for `moe`.
 
@@ -34,6 +36,7 @@ def pack_experts(
         down_bias: [E, H], added before the routing weight is applied.
         interleaved: whether gate and up rows alternate. If not, the I gate rows come first.
         glu: a SwiGLU, a GeGLU, or more slowly any function of float32 (gate, up), both [rows, I].
+        ranks: in expert parallelism, how many ranks share the layer. It only affects speed.
     """
     checks.check_expert_weights(gate_up, down)
     checks.check_bias("gate_up_bias", gate_up_bias, gate_up.shape, gate_up.device)
@@ -41,8 +44,9 @@ def pack_experts(
     checks.check_glu(glu)
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved must be True or False, not {interleaved!r}")
+    checks.check_ranks(ranks)
     experts = PackedExperts.__new__(PackedExperts)
-    experts._pack(gate_up, down, gate_up_bias, down_bias, interleaved, glu)
+    experts._pack(gate_up, down, gate_up_bias, down_bias, interleaved, glu, ranks)
     return experts
 
 
@@ -112,7 +116,7 @@ def mix(
             if (result := repeat(operands, out)) is not None:
                 return result
 
-    gate_up, down, _, glu = experts = holder._held
+    gate_up, down, _, glu, _ = experts = holder._held
     can_fuse = is_described(glu) and len(low_rank) == 0  # dynamo cannot trace `not` here
     inputs: dict[str, object] = {"x": x, "topk_ids": ids, "topk_weights": weights}
     inputs |= _named_tensors("gate_up", gate_up) | _named_tensors("down", down)

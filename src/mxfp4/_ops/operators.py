@@ -184,9 +184,10 @@ def _stack(codes: Tensor, scales: Tensor, bias: Tensor | None, shape: Any, *form
 def _moe(x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> Call:
     fields = len(Stack._fields)
     gate_up, down = _stack(*rest[:fields]), _stack(*rest[fields : 2 * fields])
-    interleaved, alpha, limit, up_offset, activations, rule, _, *gate = rest[2 * fields :]
-    glu: Any = gate_from(alpha, limit, up_offset, *gate)
-    experts = ExpertWeights(gate_up, down, interleaved, glu)
+    interleaved, alpha, limit, up_offset, activations, rule, _, *optional = rest[2 * fields :]
+    glu: Any = gate_from(alpha, limit, up_offset, *optional[:2])
+    experts = ExpertWeights(gate_up, down, interleaved, glu, *optional[2:])
+    checks.check_ranks(experts.ranks)
     checks.check_moe(x, experts, ids, weights, activations, rule)
     return checked_call(x, experts, ids, weights, activations, rule)
 
@@ -266,7 +267,7 @@ register(
 register(
     f"moe(Tensor x, Tensor topk_ids, Tensor topk_weights, {_stack_schema('gate_up')}, "
     f"{_stack_schema('down')}, bool interleaved, float alpha, float? limit, float up_offset, "
-    f"{_OPTIONS}, {_GATE}) -> Tensor",
+    f"{_OPTIONS}, {_GATE}, int ranks=1) -> Tensor",
     _Described(_moe),
     _fake_moe,
     "this graph of mxfp4.moe was traced without gradients; trace it again with them",

@@ -39,7 +39,7 @@ def moe(
     low_rank: Sequence[LowRank] = (),
 ) -> Tensor:
     """The tensors are matrices. `options` are the activations, the rule and the back end."""
-    gate_up, down, interleaved, glu = experts
+    gate_up, down, interleaved, glu, _ = experts
     count, _, intermediate = down.shape
     tiles = Tiles(ids, count) if low_rank else None
 

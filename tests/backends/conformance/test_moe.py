@@ -92,6 +92,16 @@ def test_moe_skipped_picks_add_nothing(target, tokens, glu):
     assert not check(target, layer, x, torch.full_like(ids, -1), weights).any()
 
 
+@pytest.mark.parametrize("total", [12, 96])
+@pytest.mark.parametrize("tokens", [7, 70])
+def test_moe_on_a_rank_is_right_however_many_picks_it_keeps(target, tokens, total):
+    layer = mixture(target, 12)
+    x, ids, weights = layer.inputs(tokens, top_k=5)
+    experts, ids = mxfp4.pack_experts(*layer.weights, ranks=8), torch.randint_like(ids, total)
+    result = mxfp4.moe(x, experts, ids, weights, backend=target.backend)
+    assert_close(result, layer.answer(x, ids, weights))
+
+
 @pytest.mark.parametrize("activations", ALL_MODES)
 def test_moe_nan_reaches_exactly_the_tokens_that_it_feeds(target, activations):
     layer = mixture(target, glu=GPT_OSS)  # whose limit must not swallow it

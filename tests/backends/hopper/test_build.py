@@ -118,6 +118,10 @@ def test_the_backward_pass_compiles_and_spills_nothing(rows, shape, dtype, rotat
     assert list(map(spilled_bytes, kernels)) == [0] * 3
 
 
+def test_the_first_use_check_has_a_chain_to_try():
+    assert list(for_target("sm_90").plans(trials.small_chain(CUDA, SHUFFLED, "unquantized")))
+
+
 def test_the_small_kernels_compile():
     shuffle = conversions.shuffle_program(
         build.CudaKernel, Gemm.dense(1, 16, 32, CUDA, PLAIN)

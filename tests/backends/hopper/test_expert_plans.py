@@ -1,5 +1,7 @@
 """The experts' plans, and that their kernels compile. None of this needs a GPU."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -9,7 +11,7 @@ from mxfp4._backends.base import first_accepted
 from mxfp4._backends.call import Call
 from mxfp4._backends.hopper import expert_planner
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.expert_plans import UnsortedPlan
+from mxfp4._backends.hopper.expert_plans import FewPicksPlan, UnsortedPlan
 from mxfp4._backends.nvidia.launches import is_launchable
 from mxfp4._backends.nvidia.sorted_experts import COLUMNS_BYTES
 from mxfp4._core.errors import RejectedBuildError
@@ -51,6 +53,19 @@ def test_one_token_takes_two_launches(name, activations):
 def test_a_few_tokens_read_a_large_shared_expert_once(tokens, is_sorted):
     plan = default_plan(described((8, 2, 4096, 14336, False), tokens))
     assert isinstance(plan, UnsortedPlan) != is_sorted
+
+
+def test_a_rank_is_planned_for_the_picks_that_it_expects_to_keep():
+    sizes = 28, 16, 3584, 3072, False
+    assert isinstance(default_plan(replace(described(sizes, 6), ranks=32)), FewPicksPlan)
+    assert not isinstance(default_plan(described(sizes, 6)), FewPicksPlan)
+    share, alike = replace(described(sizes, 2048), ranks=32), described(sizes, 64)
+    assert default_plan(share) == default_plan(alike) != default_plan(described(sizes, 2048))
+
+
+def test_the_kernel_for_few_picks_compiles_and_spills_nothing():
+    call = replace(described((32, 6, 4096, 2048, False), 6), ranks=8)
+    assert list(map(spilled_bytes, default_plan(call).program(call).kernels)) == [0] * 3
 
 
 @pytest.mark.parametrize("activations", ALL_MODES)

@@ -136,7 +136,7 @@ def test_a_rank_that_keeps_few_picks_takes_small_tiles_for_its_ragged_groups(rot
     ids[:40, 0] = 3
     for kept in 400, 81, 80, 1, 0:
         ids.view(-1)[kept:] = -1
-        result = run(sorted_plan(2, (64, 64, 1)), layer, x, ids, weights)
+        result = run(sorted_plan(2, (256, 32, 1)), layer, x, ids, weights)
         assert_close(result, layer.answer(x, ids, weights))
 
 

@@ -12,6 +12,7 @@ from mxfp4._backends.call import Call
 from mxfp4._backends.first_use import Subject
 from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan
+from mxfp4._core.gates import KINDS
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
 from tests.backends.hopper.sample_plans import SAMPLE_PLANS, sample
@@ -350,4 +351,19 @@ def test_runs_on_the_tensors_device():
 @pytest.mark.parametrize("mode", ALL_MODES)
 def test_the_first_use_check_finds_no_fault(mode, kind):
     subject = Subject(torch.device("cuda", 0), mode, kind == "experts", kind == "fused")
+    assert list(BACKENDS["hopper"].faults(subject)) == []
+
+
+@pytest.mark.parametrize(
+    "details",
+    [
+        *({"task": task} for task in ("backward", "quantize", "dequantize")),
+        {"task": "backward", "has_picks": True},
+        *({"has_picks": True, "gate": kind} for kind in KINDS if kind != "swiglu"),
+        {"is_fused": True, "gate": "situ"},
+    ],
+    ids=lambda details: "-".join(map(str, details.values())),
+)
+def test_the_other_first_use_checks_find_no_fault(details):
+    subject = Subject(torch.device("cuda", 0), "unquantized", **details)
     assert list(BACKENDS["hopper"].faults(subject)) == []

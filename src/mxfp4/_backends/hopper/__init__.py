@@ -1,12 +1,13 @@
 """The back end for NVIDIA's H100 and H200."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 
 from mxfp4._backends.call import Call
 from mxfp4._backends.fields import BACKWARD, Fields
+from mxfp4._backends.first_use import Subject
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import backward, build, expert_planner, planner, router
 from mxfp4._backends.hopper.costs import H100_SMS
@@ -101,3 +102,11 @@ class Hopper(NvidiaBackend[int]):
                 ):
                     yield name, gemm, plan
                     break
+
+    def _trials(self, subject: Subject) -> Iterator[tuple[str, Call, Iterable[Any]]]:
+        """The planner keeps the kernel for few picks for a rank's share of a layer."""
+        yield from (usual := list(super()._trials(subject)))
+        if subject.has_picks and subject.task == "forward":
+            call = usual[-1][1]
+            if plan := expert_planner.few_picks_plan(call, self.chip(subject.device)):
+                yield "its kernel for few picks", call, [plan]

@@ -77,10 +77,11 @@ class Costs(NamedTuple):
     split_value: float  # for each sum that a CTA sends
 
 
-# The kinds of main loop, with the bytes of a value in their tiles. Long runs are W4A8's.
-LOOPS = {"e4m3": 1, "long runs": 1, "16-bit": 2}
-# For each of them. benchmarks/fit_costs.py writes the file.
-COSTS = {loop: Costs(**each) for loop, each in json.loads(COSTS_FILE.read_text()).items()}
+# By the bytes of a value in a tile. benchmarks/fit_costs.py writes the file.
+COSTS = {
+    int(value_bytes): Costs(**constants)
+    for value_bytes, constants in json.loads(COSTS_FILE.read_text()).items()
+}
 
 
 def clusters_at_once(cluster_blocks: int, sms: int) -> int:

@@ -61,7 +61,7 @@ def one_token_plans(n: int, k: int, slots: int, sms: int) -> list[SplitKPlan]:
     k = slots * round_up(k, K_BLOCK)
     plans = planner.split_k_candidates(_UNSORTED_VALUE_BYTES, 1, k)
     suited = (plan for plan in plans if plan.fused and plan.splits % slots == 0)
-    costs = COSTS["16-bit"]
+    costs = COSTS[_UNSORTED_VALUE_BYTES]
     return sorted(suited, key=lambda plan: estimate(plan, 1, n, k, sms, costs))
 
 
@@ -89,7 +89,7 @@ def few_picks_plan(call: Call, sms: int) -> FewPicksPlan | None:
         k_blocks = ceil_div(gemm.k, K_BLOCK)
         splits = next(n for n in _FEW_SPLITS if n == 1 or k_blocks >= n * _LEAST_FEW_SPLIT_K_BLOCKS)
         features = MOST_WARPGROUPS // splits * WARPGROUP_FEATURES
-        plan = SplitKPlan(2, FRAGMENT_TOKENS, features, True, splits, 1, 4, 4, _FEW_REGISTERS)
+        plan = SplitKPlan(2, FRAGMENT_TOKENS, features, True, splits, 1, 4, 2, _FEW_REGISTERS)
         fits = ceil_div(k_blocks, splits) <= _MOST_FEW_SPLIT_K_BLOCKS
         fits &= few_shared_bytes(plan, gemm) <= CTA_SHARED_BYTES
         return plan if fits and plan.tiles.cores(gemm) == "kBf16" else None
@@ -111,16 +111,15 @@ def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
     """The default first. There are none if these kernels cannot run the call."""
     if not suits_sorting(call):
         return
-    picks, experts, unsorted = (
-        next_power_of_two(call.first.m),
-        call.first.groups,
-        _unsorted(call, sms),
-    )
-    if not _is_worth_sorting(call, picks):
+    picks, unsorted = next_power_of_two(call.first.m), _unsorted(call, sms)
+    kept, few = ceil_div(picks, call.ranks), few_picks_plan(call, sms)
+    if few and kept <= _MOST_UNSORTED_PICKS < picks:  # the others would leave most SMs idle
+        yield few
+    elif not _is_worth_sorting(call, picks):
         yield from itertools.islice(unsorted, 1)
     tilings = _E4M3_TILINGS if planner.tile_value_bytes(call.first) == 1 else _16_BIT_TILINGS
-    usual = next(tiling for most, tiling in tilings.items() if ceil_div(picks, experts) <= most)
+    rows = ceil_div(kept, call.first.groups)
+    usual = next(tiling for most, tiling in tilings.items() if rows <= most)
     for tiling in dict.fromkeys((usual, _SPARE_TILING, *tilings.values())):
         yield SortedPlan(*tiling, sms)
-    yield from filter(None, [few_picks_plan(call, sms)])
     yield from unsorted

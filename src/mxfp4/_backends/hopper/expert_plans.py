@@ -44,7 +44,8 @@ from mxfp4._runtime.program import Launch, Program
 _MOST_COUNTED_TOKENS = 32
 MOST_FEW_PICKS = 128
 _LIST_BYTES = 560
-SPARSE = True
+# With larger tiles, a call lasts long enough to afford two more launches that may find no work.
+_MOST_TOKENS_WITHOUT_SPARSE = 64
 
 
 class Tiling(NamedTuple):
@@ -99,22 +100,18 @@ class UnsortedPlan:
 
 @dataclass(frozen=True)
 class FewPicksPlan:
-    """experts_few.cu. The plans are fused, for one fragment of tokens, and have no clusters."""
+    """experts_few.cu. The plans are fused, for one fragment of tokens, and fill an SM."""
 
     sms: int
     first: SplitKPlan
     second: SplitKPlan
-    next_k_blocks: int = 4
 
     def _product(self, call: Call, index: int, x: Rows, out: str, groups: int) -> Launch:
         plan, gemm = (self.first, self.second)[index], call.products[index]
         shared_bytes = few_shared_bytes(plan, gemm)
         arguments = operands.pick_operands(call, index, x, out)
         arguments |= {"row_of_pick": operands.ROW_OF_PICK, "rows": groups * FRAGMENT_TOKENS}
-        resident = min(
-            plan.ctas_per_sm(gemm.k), SM_SHARED_BYTES // (shared_bytes + CTA_RESERVED_BYTES)
-        )
-        ctas = min(self.sms * resident, groups * ceil_div(gemm.n, plan.features))
+        ctas = min(self.sms, groups * ceil_div(gemm.n, plan.features))
         launch = plan.launch(
             "experts_few",
             gemm,
@@ -124,7 +121,6 @@ class FewPicksPlan:
             experts=gemm.groups,
             column_features=COLUMN_FEATURES,
             all_shared_bytes=shared_bytes,
-            next_k_blocks=self.next_k_blocks,
             **gate_macros(gemm),
         )
         return launch._replace(shared_bytes=shared_bytes)
@@ -197,7 +193,7 @@ class SortedPlan:
 
     def program(self, call: Call) -> Program:
         launches, smallest = self._launches(call), SortedPlan(*SMALLEST_TILING, self.sms)
-        if SPARSE and call.second and self.value_bytes == 2 and self.tokens > smallest.tokens:
+        if call.second and self.value_bytes == 2 and self.tokens > _MOST_TOKENS_WITHOUT_SPARSE:
             sparse, rows = smallest._launches(call), MOST_SMALLEST_ROWS * call.first.groups + 1
             parked_bytes = max(launches.parked_bytes, sparse.parked_bytes)
             launches = replace(launches, parked_bytes=parked_bytes, sparse=sparse, sparse_rows=rows)

@@ -10,7 +10,7 @@ from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.budget import within_budget
 from mxfp4._backends.hopper.build import CTA_SHARED_BYTES
-from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, LOOPS, clusters_at_once, estimate
+from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once, estimate
 from mxfp4._backends.hopper.plans import (
     MOST_WARPGROUPS,
     PERSISTENT_FEATURES,
@@ -22,7 +22,6 @@ from mxfp4._backends.hopper.plans import (
     Plan,
     SplitKPlan,
     TiledPlan,
-    has_long_runs,
 )
 from mxfp4._backends.nvidia.buckets import TOKEN_STEP, planning_bucket, tuning_bucket
 from mxfp4._backends.nvidia.exact import has_exact_output, suits_16_bit_tiles
@@ -145,24 +144,24 @@ def tiled_candidates(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iter
         yield from _persistent_candidates(value_bytes, k, sms)
 
 
-def _timer(loop: str, m: int, n: int, k: int, sms: int) -> Callable[[TiledPlan], float]:
-    return functools.partial(estimate, m=m, n=n, k=k, sms=sms, costs=COSTS[loop])
+def _timer(value_bytes: int, m: int, n: int, k: int, sms: int) -> Callable[[TiledPlan], float]:
+    return functools.partial(estimate, m=m, n=n, k=k, sms=sms, costs=COSTS[value_bytes])
 
 
 @functools.lru_cache(maxsize=256)
-def _budgeted_plans(loop: str, n: int, k: int, sms: int) -> dict[int, list[TiledPlan]]:
+def _budgeted_plans(value_bytes: int, n: int, k: int, sms: int) -> dict[int, list[TiledPlan]]:
     """For each large bucket, the plans that it may take unless it is tuned."""
 
     def best(m: int) -> TiledPlan | None:
-        plans = tiled_candidates(LOOPS[loop], m, n, k, sms)
-        return min(plans, key=_timer(loop, m, n, k, sms), default=None)
+        plans = tiled_candidates(value_bytes, m, n, k, sms)
+        return min(plans, key=_timer(value_bytes, m, n, k, sms), default=None)
 
     nominees = set(map(best, _NOMINATING_BUCKETS))
     offered, times = {}, []
     for m in _LARGE_BUCKETS:
-        plans = tiled_candidates(LOOPS[loop], m, n, k, sms)
+        plans = tiled_candidates(value_bytes, m, n, k, sms)
         offered[m] = [p for p in plans if isinstance(p, PersistentPlan) or p in nominees]
-        time_of, by_kernel = _timer(loop, m, n, k, sms), dict[Hashable, float]()
+        time_of, by_kernel = _timer(value_bytes, m, n, k, sms), dict[Hashable, float]()
         for plan in offered[m]:
             key = plan.kernel_key(k)
             by_kernel[key] = min(time_of(plan), by_kernel.get(key, math.inf))
@@ -173,18 +172,18 @@ def _budgeted_plans(loop: str, n: int, k: int, sms: int) -> dict[int, list[Tiled
 
 
 @functools.lru_cache(maxsize=8192)
-def _default_tiled(loop: str, m: int, n: int, k: int, sms: int) -> TiledPlan | None:
-    plans: Iterable[TiledPlan] = tiled_candidates(LOOPS[loop], m, n, k, sms)
+def _default_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> TiledPlan | None:
+    plans: Iterable[TiledPlan] = tiled_candidates(value_bytes, m, n, k, sms)
     if m not in _SMALL_BUCKETS:
-        plans = _budgeted_plans(loop, n, k, sms)[min(tuning_bucket(m), _LARGE_BUCKETS[-1])]
-    return min(plans, key=_timer(loop, m, n, k, sms), default=None)
+        plans = _budgeted_plans(value_bytes, n, k, sms)[min(tuning_bucket(m), _LARGE_BUCKETS[-1])]
+    return min(plans, key=_timer(value_bytes, m, n, k, sms), default=None)
 
 
-def _ranked_tiled(loop: str, m: int, n: int, k: int, sms: int) -> Iterator[TiledPlan]:
-    if default := _default_tiled(loop, m, n, k, sms):
+def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iterator[TiledPlan]:
+    if default := _default_tiled(value_bytes, m, n, k, sms):
         yield default
-    others = (plan for plan in tiled_candidates(LOOPS[loop], m, n, k, sms) if plan != default)
-    yield from sorted(others, key=_timer(loop, m, n, k, sms))
+    others = (plan for plan in tiled_candidates(value_bytes, m, n, k, sms) if plan != default)
+    yield from sorted(others, key=_timer(value_bytes, m, n, k, sms))
 
 
 def tile_value_bytes(gemm: Gemm) -> int | None:
@@ -195,21 +194,13 @@ def tile_value_bytes(gemm: Gemm) -> int | None:
     return 2 if suits_16_bit_tiles(gemm, _LONGEST_FLOAT32_OUTPUT_K) else None
 
 
-def main_loop(gemm: Gemm) -> str | None:
-    """One of `LOOPS`. The kernels of small batches seldom have long runs."""
-    if (value_bytes := tile_value_bytes(gemm)) != 1:
-        return "16-bit" if value_bytes else None
-    is_large = planning_bucket(gemm.m) >= _LEAST_PER_TOKEN_SCALES_TOKENS
-    return "long runs" if is_large and has_long_runs(gemm) else "e4m3"
-
-
 def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
     """Every plan that can run the product, the default first, and then the expected fastest."""
     if not (can_rotate(gemm) and can_fuse(gemm)):
         return
     sizes = planning_bucket(gemm.m), gemm.n, gemm.k, sms
-    if loop := main_loop(gemm):
-        for plan in _ranked_tiled(loop, *sizes):
+    if value_bytes := tile_value_bytes(gemm):
+        for plan in _ranked_tiled(value_bytes, *sizes):
             program = plan.program(gemm)
             fits = program.scratch_bytes <= 2 * gemm.m * gemm.k + _SPARE_SCRATCH_BYTES
             fits &= program.launches[-1].shared_bytes <= CTA_SHARED_BYTES

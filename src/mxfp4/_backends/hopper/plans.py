@@ -54,7 +54,7 @@ _MOST_SPLITS = 4
 _PREFETCHED_K_BLOCKS = 2
 
 
-def has_long_runs(gemm: Gemm) -> bool:
+def _has_long_runs(gemm: Gemm) -> bool:
     """Whether a dense kernel may promote less often: see consumer.cuh."""
     return gemm.x.format == "fp8" and not exact.has_exact_output(gemm)
 
@@ -161,7 +161,7 @@ class SplitKPlan:
             fused=self.fused,
             live_tokens=self.tokens,
             per_token_scales=self.per_token_scales,
-            has_long_runs=self.per_token_scales and has_long_runs(gemm),
+            has_long_runs=self.per_token_scales and _has_long_runs(gemm),
             features=self.features,
             cta_splits=self.cta_splits,
             cluster_blocks=self.cluster_blocks,
@@ -308,7 +308,7 @@ class PersistentPlan:
             shared_bytes=shared_bytes,
             cores=self.tiles.cores(gemm),
             tokens=self.tokens,
-            has_long_runs=has_long_runs(gemm),
+            has_long_runs=_has_long_runs(gemm),
             **operand_macros(gemm),
             **dense_epilogue_macros(gemm, next_tile_tokens),
         )

@@ -101,7 +101,7 @@ def ranked(call: Call, chip: Chip) -> Iterator[UnsortedPlan | SortedPlan]:
     if (bits := least_bits(call.first, chip)) < 16:
         # The lowest waits for the weights on any cores, and in bf16 its gate can stage its output.
         heights = (HEIGHTS[0], *(height.narrowed(bits, chip) for height in HEIGHTS[1:]))
-    usual = _usual(heights, picks / experts, chip)
+    usual = _usual(heights, picks / call.ranks / experts, chip)
     for height in dict.fromkeys((usual, *heights, *HEIGHTS)):
         yield from _sorted(call, picks, height, chip)
     yield from unsorted

@@ -10,6 +10,7 @@ from mxfp4._backends.call import Call
 from mxfp4._backends.conversion import Dequantization, Quantization
 from mxfp4._backends.enumerators import GATE_NAMES
 from mxfp4._backends.fields import EXPERTS, FUSED, ROTATION, Fields, with_gates
+from mxfp4._backends.first_use import Subject
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.gpu import Chip, GpuBackend
 from mxfp4._backends.nvidia import build, conversions, sorted_experts, terms
@@ -17,6 +18,8 @@ from mxfp4._core.layouts import SHUFFLED
 from mxfp4._runtime import cuda_driver, nvrtc
 from mxfp4._runtime.launcher import Start
 from mxfp4._runtime.program import Launch, Program
+
+_TERMS_TRIAL = 21, 70, 416
 
 
 class NvidiaBackend(GpuBackend[Chip]):
@@ -55,6 +58,12 @@ class NvidiaBackend(GpuBackend[Chip]):
 
     def _default_program(self, gemm: Gemm) -> Program:
         return self.shuffled_program(call := Call(gemm), next(self.own_plans(call)))
+
+    def _trials(self, subject: Subject) -> Iterator[tuple[str, Call, Iterable[Any]]]:
+        yield from super()._trials(subject)
+        if subject == Subject(subject.device, "unquantized"):
+            gemm = Gemm.dense(*_TERMS_TRIAL, subject.device, SHUFFLED, torch.float32, subject.mode)
+            yield "float32 as terms", Call(gemm), [terms.TermsPlan(gemm.m // 2 + 1)]
 
     def pick_scratch_bytes(self, call: Call) -> int:
         return sorted_experts.pick_scratch_bytes(call)

@@ -1,5 +1,6 @@
 """The portable back end, for every GPU that has no native one."""
 
+import functools
 import importlib.util
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
@@ -33,6 +34,11 @@ _TRIALS = {
 }
 
 
+@functools.cache  # the search takes longer than a small call
+def _is_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
 def _triton_version() -> str:
     return str(importlib.import_module("triton").__version__)
 
@@ -49,7 +55,7 @@ class Triton(GpuBackend[Chip]):
     def refusal(self, device: torch.device) -> str | None:
         if device.type != "cuda":
             return "it needs an NVIDIA or AMD GPU"
-        if not importlib.util.find_spec("triton"):
+        if not _is_installed():
             return "it needs Triton; run `pip install triton`"
         chip = chip_of(device)
         if 0 < chip.capability < _LEAST_CAPABILITY:

@@ -31,7 +31,7 @@ def record_of(call: Call, backend: Backend, plan: dict[str, Any], microseconds: 
 def can_be_tuned(call: Call) -> bool:
     """Records are for output of the input's type. A partial sum is computed as that would be."""
     if call.has_picks or call.second or call.first.is_backward:
-        return call.has_picks and call.second is not None
+        return call.has_picks and call.second is not None and call.ranks == 1
     return call.out_dtype == call.first.x.dtype or call.first.epilogue.is_partial
 
 

@@ -132,7 +132,9 @@ class Mxfp4KernelsExpertsMethod(FusedMoEMethodBase):
         storage.check()
         gate_up, down = map(storage.plain, stems)
         biases = storage.bias(_GATE_UP), storage.bias(_DOWN)
-        self._experts = pack_experts(gate_up, down, *biases, self._interleaved, self._glu)
+        self._experts = pack_experts(
+            gate_up, down, *biases, self._interleaved, self._glu, ranks=self.moe.ep_size
+        )
 
         self.local_ids: Tensor | None = layer.expert_map_manager.expert_map
         if self.local_ids is not None:

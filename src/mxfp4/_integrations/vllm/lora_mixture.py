@@ -102,7 +102,7 @@ class Adapters(LoRAExpertsMixin):
     ) -> Tensor:
         context = replace(self._lora_context, local_token_lora_mapping=slots)
         local_ids, expert_map = (ids, None) if id_map is None else (id_map[ids], id_map[:-1])
-        gate_up, down, interleaved, glu = experts
+        gate_up, down, interleaved, glu, _ = experts
         (tokens, top_k), (count, hidden, inner) = ids.shape, down.shape
         dtype, events = context.w2_lora_a_stacked[0].dtype, context.events or [None] * 4
         kinds = [(n, kind) for n in (2 * inner, hidden) for kind in (torch.float32, dtype)]

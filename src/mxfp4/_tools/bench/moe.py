@@ -87,8 +87,10 @@ def _own_picks(mode: Activations, layer: MoeWorkload) -> Entry:
     def prepare(experts: mxfp4.PackedExperts, tokens: int) -> Callable[[], object]:
         rows, places = layer.is_own(tokens).nonzero().unbind(1)
         ids, weights = (each[rows, places, None] for each in (layer.ids, layer.weights))
+        whole = mxfp4.PackedExperts.__new__(mxfp4.PackedExperts)
+        whole._hold(experts._held._replace(ranks=1))  # the same memory, planned for these picks
         moe = partial(mxfp4.moe, activations=mode, backend=layer.setting.backend)
-        return partial(moe, layer.x[rows], experts, ids, weights)
+        return partial(moe, layer.x[rows], whole, ids, weights)
 
     copies = layer.packed if layer.ranks > 1 else []
     return Entry([_by_tokens(partial(prepare, copy)) for copy in copies])

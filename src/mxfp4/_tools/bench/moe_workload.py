@@ -53,7 +53,7 @@ class MoeWorkload(ProductWorkload):
         self.weights = logits.softmax(-1)
         self.expert_bytes = (self.gate_up.nbytes + self.down.nbytes) // count
         pack = partial(mxfp4.pack_experts, self.gate_up, self.down, self.biases[0], self.biases[1])
-        self.packed = [pack(glu=self.glu) for _ in self.copies(self.expert_bytes)]
+        self.packed = [pack(glu=self.glu, ranks=self.ranks) for _ in self.copies(self.expert_bytes)]
 
     def copies(self, expert_bytes: int) -> range:
         """Enough to keep even one token's experts out of the caches."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 import mxfp4
-from mxfp4._backends import BACKENDS, trials
+from mxfp4._backends import BACKENDS, backward_trials, trials
 from mxfp4._backends.call import Call
 from mxfp4._backends.fields import unimplemented
 from mxfp4._backends.first_use import CheckedBackend, Subject
@@ -49,7 +49,9 @@ def environment(backend: str, device: torch.device) -> str:
 def faults(backend: str, subject: Subject) -> list[str] | None:
     """All that the first-use check finds, even if waived. None if there are no such kernels."""
     checked, (device, mode, has_picks, *_) = _checked(backend), subject
-    if has_picks:
+    if subject.task == "backward":
+        call = next(backward_trials.small_calls(device, checked.layout, has_picks))
+    elif has_picks:
         call = next(trials.small_experts(device, checked.layout, mode))
     else:
         call = Call(Gemm.dense(*RANKED_SHAPES[0], device, checked.layout, activations=mode))

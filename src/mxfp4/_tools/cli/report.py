@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import itertools
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
@@ -114,11 +113,20 @@ class _Report:
                 self._check_backend(name, device)
 
     def _check_backend(self, name: str, device: torch.device) -> None:
-        for has_picks, mode in itertools.product((False, True), STORED_ACTIVATIONS):
-            label = f"{name}, {'experts' if has_picks else 'dense'} {_MODE_NAMES[mode]}"
+        subjects = {
+            "quantize": Subject(device, task="quantize"),
+            "dequantize": Subject(device, task="dequantize"),
+        }
+        for has_picks, kind in enumerate(("dense", "experts")):
+            plain = Subject(device, "unquantized", bool(has_picks))
+            for mode in STORED_ACTIVATIONS:
+                subjects[f"{kind} {_MODE_NAMES[mode]}"] = plain._replace(mode=mode)
+            subjects[f"{kind} backward"] = plain._replace(task="backward")
+        for words, subject in subjects.items():
+            label = f"{name}, {words}"
             print(f"Checking {label}", file=sys.stderr)
             try:
-                faults = self._step(label, survey.faults, name, Subject(device, mode, has_picks))
+                faults = self._step(label, survey.faults, name, subject)
             except CallFailedError as error:
                 faults = [str(error)]
             if faults:

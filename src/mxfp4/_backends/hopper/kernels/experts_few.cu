@@ -65,13 +65,12 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
   // A CTA's tiles are neighbours, so that most of them share their activations.
   const u32 first = blockIdx.x * all_tiles / gridDim.x;
   const u32 end = (blockIdx.x + 1) * all_tiles / gridDim.x;
-  auto warp_tile_of = [&](u32 index) { return index % kTiles * kSplitWarps + work.warp_in_split; };
 #pragma unroll 1
   for (u32 index = first; index < end; ++index) {
     const Groups::Entry group = groups.group(index / kTiles);
     const u32 first_row = index / kTiles * kFragmentTokens;
     Operands operands = of_expert(call.all, uniform(group.expert));
-    work.warp_tile = warp_tile_of(index);
+    work.warp_tile = index % kTiles * kSplitWarps + work.warp_in_split;
     const WarpTile warp_tile(operands.weights, work.warp_tile);
     Stream weights(warp_tile, work.split, work.buffer(base), work.scales(base));
     weights.start();
@@ -92,12 +91,6 @@ extern "C" __global__ void __maxnreg__(MAX_REGISTERS)
       call.row_of_pick[threadIdx.x] = first_row + row;
     }
     weights.find_max_scales(base + memory::kTables);
-    // HBM stays busy from one tile to the next.
-    if (NEXT_K_BLOCKS > 0 && index + 1 < end && elect_one()) {
-      const Weights next = of_expert(call.all, groups.group((index + 1) / kTiles).expert).weights;
-      WarpTile(next, warp_tile_of(index + 1))
-          .prefetch(work.split.first, min(work.split.size, NEXT_K_BLOCKS), work.split.size);
-    }
 
     float4 sums[kFragments] = {};
     multiply(Fused::Made{work.stages(base)}, weights, work, [&] { work.publish_tiles(); }, sums);
