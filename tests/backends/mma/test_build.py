@@ -44,7 +44,9 @@ def test_each_target_builds_what_it_chooses(target):
         experts(64, 2, BF16, "mxfp4"),
     ]
     for call in calls:
-        assert_no_spill(backend.kernels(call, next(backend.plans(call))))
+        program = backend.program(call, next(backend.plans(call)))
+        assert_no_spill(program.kernels)
+        assert all(each.kernel.packing(each.arguments).size for each in program.launches)
 
 
 @pytest.mark.parametrize(

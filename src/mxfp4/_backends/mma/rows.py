@@ -57,7 +57,7 @@ def dense_staging(gemm: Gemm, bits: int, chip: Chip) -> tuple[Program, Members]:
         program = tiles(bits).program(chip.kernels, gemm)
         return program, {"product": program.launches[0].arguments, "staged": None}
     staged = {"values": STAGED_VALUES, "token_scales": TOKEN_SCALES}
-    no_picks = {"routing": None, "sorted": None, "sort_ctas": 0}
+    no_picks = {"routing": None, "sorted": None, "sparse": None, "sort_ctas": 0}
     arguments = {"x": activations(gemm), "staged": staged, **no_picks}
     launch = stage_picks(chip.kernels, gemm, tiles(bits), arguments, trips=1)
     scratch = {
