@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxfp4._backends.reference import Reference
 from mxfp4._core.experts import ExpertWeights
 from mxfp4._core.gates import is_described
 from mxfp4._ops import checks, composition, planning, steps
@@ -52,8 +53,9 @@ def moe(
         checks.check_gated(gated := glu(gate, up), (len(gate), intermediate))
         return gated
 
-    gate = glu if is_described(glu) else checked_glu
+    # Torch does both steps round a plain function, so that a traced call gives the same bits.
+    gate, backend = (glu, options[-1]) if is_described(glu) else (checked_glu, Reference.name)
     layer = count, (gate_up.bias, down.bias), interleaved, gate
-    form = x.dtype, options[-1]
+    form = x.dtype, backend
     both = partial(steps.gate_picks, *form), partial(steps.sum_picks, *form)
     return composition.mixture(x, ids, weights, product, *layer, both)

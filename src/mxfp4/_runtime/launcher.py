@@ -20,7 +20,7 @@ Start = Callable[[Any, int], None]
 Loader = Callable[[Sequence[Launch], int], Start]
 
 # An allocation costs about as much as a launch, so a call makes one for all its scratch buffers.
-# Where torch's cache is off, as under a sanitizer, each has its own, so that an overrun is seen.
+# Where torch's cache is off, as under memcheck, each has its own, so that an overrun is seen.
 POOLS_SCRATCH = os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") == "0"
 _BUFFER_ALIGNMENT = 512  # as torch's allocator has it
 

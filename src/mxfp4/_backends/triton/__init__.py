@@ -23,7 +23,7 @@ from mxfp4._runtime.sources import digest, read_kernels
 
 _LEAST_CAPABILITY = 80  # for bf16 matrix units
 # Each `build_identity` with which the tests have passed on real hardware.
-_PROVEN = {("sm_90", "3.6.0", "c00ddc92d573a822")}
+_PROVEN = {("sm_90", "3.6.0", "89f2f09c5cc842e3")}
 # Ragged in every dimension, and long enough to go round the loop.
 _TRIAL_SHAPE = 37, 70, 1376
 # Whether each is staged, and whether it splits K.
