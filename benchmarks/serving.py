@@ -356,7 +356,7 @@ def main(arguments: list[str] | None = None) -> None:
             parser.error("--adapter needs a folder, unless the model is a gpt-oss")
         chosen = options.engines or [*STOCK[: 3 if has_experts else 2], "W4A16", "W4A8"]
         if options.adapter and has_experts and not options.engines:
-            chosen.remove("humming")  # whose experts take no adapter
+            chosen = ["marlin", "W4A16", "W4A8"]  # vLLM's other experts take no adapter
         shared = {"model": str(model), "kv_cache_memory_bytes": cache_bytes(config)}
         shared |= {"load_format": "random"} if is_random else {}
         shared |= adapter_options(options.adapter, config, scratch) if options.adapter else {}

@@ -59,6 +59,9 @@ def test_a_rank_is_planned_for_the_picks_that_it_expects_to_keep():
     sizes = 28, 16, 3584, 3072, False
     assert isinstance(default_plan(replace(described(sizes, 6), ranks=32)), FewPicksPlan)
     assert not isinstance(default_plan(described(sizes, 6)), FewPicksPlan)
+    assert isinstance(
+        default_plan(replace(described((32, 6, *sizes[2:]), 1), ranks=8)), FewPicksPlan
+    )
     share, alike = replace(described(sizes, 2048), ranks=32), described(sizes, 64)
     assert default_plan(share) == default_plan(alike) != default_plan(described(sizes, 2048))
 

@@ -113,7 +113,8 @@ def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
         return
     picks, unsorted = next_power_of_two(call.first.m), _unsorted(call, sms)
     kept, few = ceil_div(picks, call.ranks), few_picks_plan(call, sms)
-    if few and kept <= _MOST_UNSORTED_PICKS < picks:  # the others would leave most SMs idle
+    # The other plans would leave most SMs idle.
+    if few and kept <= _MOST_UNSORTED_PICKS <= picks and kept < picks:
         yield few
     elif not _is_worth_sorting(call, picks):
         yield from itertools.islice(unsorted, 1)
