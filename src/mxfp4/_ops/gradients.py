@@ -57,14 +57,21 @@ def input_gradient(
     return prepared.run_first(key, call, operands, (*leading, shape[2]), None, backend)
 
 
+def gradient_of_tokens(
+    gradient: Tensor, stack: Stack, ids: Tensor, dtype: torch.dtype, backend: str | None
+) -> Tensor:
+    """`input_gradient`, summed over each token's picks."""
+    picks = input_gradient(gradient, stack, ids, dtype, backend).view(*ids.shape, stack.shape[2])
+    return picks.squeeze(-2) if picks.shape[-2] == 1 else picks.sum(-2)
+
+
 def _for_x(ctx: Any, gradient: Tensor) -> Tensor:
     *ids, codes, scales = ctx.saved_tensors
     shape, layout, rotation, dtype, _, backend = ctx.form
     stack = Stack(codes, scales, None, shape, layout, rotation)
     if not ids:
         return input_gradient(gradient, stack, None, dtype, backend)
-    picks = input_gradient(gradient, stack, ids[0], dtype, backend).view(*ids[0].shape, shape[2])
-    return picks.squeeze(-2) if picks.shape[-2] == 1 else picks.sum(-2)
+    return gradient_of_tokens(gradient, stack, ids[0], dtype, backend)
 
 
 def _for_bias(ctx: Any, gradient: Tensor) -> Tensor:

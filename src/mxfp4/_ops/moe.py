@@ -11,7 +11,7 @@ from mxfp4._core.experts import ExpertWeights, PackedExperts, Stack
 from mxfp4._core.format import Activations, Rule
 from mxfp4._core.gates import Glu, SwiGLU, is_described
 from mxfp4._core.tensor import MXFP4Tensor
-from mxfp4._ops import checks, direct, dispatched, prepared, unfused
+from mxfp4._ops import checks, direct, dispatched, prepared, recorded_experts, unfused
 from mxfp4._ops.low_rank import LowRank
 
 DEFAULT_GLU = SwiGLU()
@@ -136,6 +136,8 @@ def mix(
     arguments = rows, experts, picks[0], picks[1], activations, rule, backend
     if can_fuse and not any(map(checks.wants_gradient, inputs.values())):
         result = dispatched.moe(*arguments).view(x.shape)
+    elif can_fuse and out is None and (recorded := recorded_experts.recorder(*arguments)):
+        return prepared.record_first(key, operands, recorded)
     else:
         way = unfused.moe if is_dispatched else unfused.moe_in_pieces
         result = way(*arguments, low_rank=low_rank).view(x.shape)

@@ -27,7 +27,7 @@ Record = Callable[..., Tensor]
 
 # Variants of a kind differ in their types, strides or dispatch keys. A key must say whether there
 # is an `out`, and must not match for a nested tensor, on which torch's guard aborts the process.
-calls: dict[object, tuple[tuple[Repeat, Call, Run], ...]] = {}
+calls: dict[object, tuple[tuple[Repeat, Call | None, Run | None], ...]] = {}
 
 
 def repeated(key: object, operands: Sequence[Tensor], out: Tensor | None) -> Tensor | None:
@@ -59,8 +59,7 @@ def run_first(
         checks.check_out(out, shape, call.out_dtype, call.device, has_out_dtype=not call.has_picks)
     if warm_up.expected and backend is None:
         warm_up.prepare_if_expected(call)
-    variants = calls.get(key, ())
-    known = ((run, True) for _, other, run in variants if other == call)
+    known = ((run, True) for _, other, run in calls.get(key, ()) if run and other == call)
     run, may_be_kept = next(known, None) or planning.prepare(call, backend)
 
     as_given = [
@@ -71,17 +70,29 @@ def run_first(
     new_out = allocator(shape, call.out_dtype, call.device)
     if call.has_picks and not call.second:  # the rows of skipped picks are not written
         new_out = partial(torch.zeros, shape, dtype=call.out_dtype, device=call.device)
+    recorded = record and partial(record, start, new_out)
     if may_be_kept:
-        if len(calls) >= _MOST_KINDS:
-            calls.clear()
-        variant = _repeat(operands, out, start, new_out, record), call, run
-        calls[key] = (variant, *variants)[:_MOST_VARIANTS]
-    if record:
-        return record(start, new_out, *operands)
+        _keep(key, _repeat(operands, out, recorded, run=start, new_out=new_out), call, run)
+    if recorded:
+        return recorded(*operands)
     if out is not None:
         return _write(start, new_out, operands, out)
     start(operands, result := new_out())
     return result
+
+
+def record_first(
+    key: object, operands: Sequence[Tensor], recorded: Callable[..., Tensor]
+) -> Tensor:
+    """`run_first` for a function of the operands that prepares its own calls."""
+    _keep(key, _repeat(operands, None, recorded))
+    return recorded(*operands)
+
+
+def _keep(key: object, repeat: Repeat, call: Call | None = None, run: Run | None = None) -> None:
+    if len(calls) >= _MOST_KINDS:
+        calls.clear()
+    calls[key] = ((repeat, call, run), *calls.get(key, ()))[:_MOST_VARIANTS]
 
 
 def _run_on_copies(run: Run, as_given: list[bool], operands: Sequence[Tensor], out: Tensor) -> None:
@@ -103,21 +114,21 @@ def _write(
 def _repeat(
     operands: Sequence[Tensor],
     out: Tensor | None,
-    run: Run,
-    new_out: Callable[[], Tensor],
-    record: Record | None,
+    recorded: Callable[..., Tensor] | None,
+    run: Run | None = None,
+    new_out: Callable[[], Tensor] | None = None,
 ) -> Repeat:
     """Every eager call pays for each line of it, so it is written out, with no loop."""
     tensors = {f"operand_{index}": tensor for index, tensor in enumerate(operands)}
     lines = ["def repeat(operands, out):", f"{', '.join(tensors)} = operands"]
     condition, scope = direct.are_alike(tensors if out is None else {**tensors, "out": out})
-    if record:
-        lines += [f"if {condition}: return record(run, new_out, *operands)"]
+    if recorded:
+        lines += [f"if {condition}: return recorded(*operands)"]
     elif out is None:
         lines += [f"if {condition}: run(operands, out := new_out()); return out"]
     else:
         lines += [f"if {condition}: return write(run, new_out, operands, out)"]
-    scope |= {"run": run, "new_out": new_out, "write": _write, "record": record}
+    scope |= {"run": run, "new_out": new_out, "write": _write, "recorded": recorded}
     exec(compile("\n    ".join(lines), "<mxfp4 call>", "exec"), scope)
     repeat: Repeat = scope.pop("repeat")
     return repeat

@@ -41,10 +41,10 @@ def gate_picks(
     glu: Glu,
 ) -> Tensor:
     """The result has the type `dtype`."""
-    if is_described(glu):
-        operands = sums, ids, bias, None
-        if step := _step_for(operands, count, dtype, backend, glu, not interleaved):
-            return _EagerStep.apply(step, *operands)  # type: ignore[no-untyped-call, no-any-return]
+    if is_described(glu) and direct.are_plain(sums):
+        others = ids, bias, None
+        if step := step_for(sums.shape[1], others, count, dtype, backend, glu, not interleaved):
+            return _EagerStep.apply(step, sums, *others)  # type: ignore[no-untyped-call, no-any-return]
     return composition.gate_picks(sums, ids, count, bias, interleaved, glu).to(dtype)
 
 
@@ -57,13 +57,13 @@ def sum_picks(
     count: int,
     bias: Tensor | None,
 ) -> Tensor:
-    operands = sums, ids, bias, weights
-    if step := _step_for(operands, count, dtype, backend):
-        return _EagerStep.apply(step, *operands)  # type: ignore[no-untyped-call, no-any-return]
+    others = ids, bias, weights
+    if direct.are_plain(sums) and (step := step_for(sums.shape[1], others, count, dtype, backend)):
+        return _EagerStep.apply(step, sums, *others)  # type: ignore[no-untyped-call, no-any-return]
     return composition.sum_picks(sums, ids, weights, count, bias).to(dtype)
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """A call's loaded kernels."""
 
     call: StepCall
@@ -82,6 +82,14 @@ class _Step(NamedTuple):
         _launch(self.run_backward, operands, gradient, for_sums, for_weights)
         return for_sums, for_weights
 
+    def gradients(self, operands: Sequence[Any], gradient: Tensor) -> Sequence[Tensor | None]:
+        """`backward`, as autograd needs it."""
+        if (bias := operands[2]) is not None:
+            check_memory("the experts' bias", bias)
+        if torch.is_grad_enabled() or not direct.are_plain(gradient, *operands):
+            return _both_ways_in_torch(self.call, operands, gradient)[1:]
+        return self.backward(operands, gradient)
+
     def both_ways(self, operands: Sequence[Any], gradient: Tensor) -> Sequence[Tensor | None]:
         return self.forward(operands), *self.backward(operands, gradient)
 
@@ -94,20 +102,14 @@ def _launch(run: Bound, operands: Sequence[Tensor | None], *others: Tensor | Non
 
 class _EagerStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: _Step, *operands: Any) -> Tensor:
+    def forward(ctx: Any, step: Step, *operands: Any) -> Tensor:
         ctx.step = step
         ctx.save_for_backward(*operands)
         return step.forward(operands)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        _, _, bias, _ = operands = ctx.saved_tensors
-        if bias is not None:
-            check_memory("the experts' bias", bias)
-        if torch.is_grad_enabled() or not direct.are_plain(gradient, *operands):
-            _, for_sums, for_weights = _both_ways_in_torch(ctx.step.call, operands, gradient)
-        else:
-            for_sums, for_weights = ctx.step.backward(operands, gradient)
+        for_sums, for_weights = ctx.step.gradients(ctx.saved_tensors, gradient)
         return None, for_sums, None, None, for_weights
 
 
@@ -143,23 +145,25 @@ def _vjp(
     return out.detach(), [next(found) if view.requires_grad else None for view in views]
 
 
-def _step_for(
-    operands: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+def step_for(
+    n: int,
+    others: tuple[Tensor, Tensor | None, Tensor | None],
     count: int,
     dtype: torch.dtype,
     backend: str | None,
     glu: Gate | None = None,
     bias_is_halves: bool = False,
-) -> _Step | None:
-    sums, ids, bias, weights = operands
-    if not direct.are_plain(*operands) or checks.wants_gradient(bias):
+) -> Step | None:
+    """For plain sums of `n` columns, and these other operands."""
+    ids, bias, weights = others
+    if not direct.are_plain(*others) or checks.wants_gradient(bias):
         return None
     # Autograd cannot save a tensor that was made in inference mode. Torch saves neither of these.
     if torch.is_grad_enabled() and any(t is not None and t.is_inference() for t in (bias, weights)):
         return None
     tokens, top_k = ids.shape
     call = StepCall(
-        *(tokens, top_k, count, sums.shape[1], dtype, sums.device, ids.dtype),
+        *(tokens, top_k, count, n, dtype, ids.device, ids.dtype),
         None if bias is None else bias.dtype,
         None if weights is None else weights.dtype,
         glu,
@@ -172,7 +176,7 @@ def _step_for(
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepared(triton: Triton, named: str | None, call: StepCall) -> _Step | None:
+def _prepared(triton: Triton, named: str | None, call: StepCall) -> Step | None:
     if 0 in (call.picks, call.n) or (call.glu and call.glu._kind not in GATE_NAMES):
         return None
     if triton not in candidates(named, call.device):
@@ -180,9 +184,9 @@ def _prepared(triton: Triton, named: str | None, call: StepCall) -> _Step | None
     return _bind(triton, call) if _passes(triton, call._replace(tokens=_TRIAL_TOKENS)) else None
 
 
-def _bind(triton: Triton, call: StepCall) -> _Step:
+def _bind(triton: Triton, call: StepCall) -> Step:
     forward, backward = step_plans.programs(call, triton.chip(call.device))
-    return _Step(
+    return Step(
         call,
         triton._bind(forward, call.device, FORWARD_ENTRY),
         triton._bind(backward, call.device, BACKWARD_ENTRY),

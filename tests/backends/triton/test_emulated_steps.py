@@ -1,6 +1,7 @@
 """Executes the gfx950 build of the experts' gate and sum in the emulator."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -58,6 +59,9 @@ def test_the_sum(launched, types):
         on_device.test_second_derivatives_where_the_sums_depend_on_the_routing_weights,
         on_device.test_a_backward_pass_that_is_batched_or_watched,
         on_device.test_what_is_left_to_torch,
+        partial(on_device.test_one_node_gives_the_bits_of_a_node_for_each_step, wants=(True, True)),
+        on_device.test_a_prepared_node_takes_each_layers_own_weights_and_keeps_none,
+        on_device.test_the_routing_weights_gradient_has_a_derivative_in_x,
     ],
 )
 def test_a_layer(launched, test):

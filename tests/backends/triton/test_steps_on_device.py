@@ -4,6 +4,7 @@ test_emulated_steps.py runs some of these with no GPU.
 """
 
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import mxfp4
-from mxfp4._ops import steps
+from mxfp4._ops import prepared, steps, unfused
 from tests.backends.triton.test_on_device import pytestmark as needs_triton
 from tests.experts import GPT_OSS, OTHER_GATES, Mixture, by_definition
 from tests.support import FLOATS, relative_error
@@ -28,7 +29,8 @@ def kernel_steps(result):
     nodes = [result.grad_fn]
     for node in nodes:
         nodes += (each for each, _ in node.next_functions if each and each not in nodes)
-    return sum(type(node).__name__.startswith(steps._EagerStep.__name__) for node in nodes)
+    counts = {"_EagerStepBackward": 1, "_EagerExpertsBackward": 2}
+    return sum(counts.get(type(node).__name__, 0) for node in nodes)
 
 
 def picks(gpu, n, bias_dtype, ids_dtype):
@@ -156,7 +158,7 @@ def assert_all_equal(actual, expected):
 
 def test_a_layer_is_checked_unseen_by_checkpointing_and_gives_the_same_bits(gpu):
     layer = Training(gpu)
-    steps._prepared.cache_clear(), steps._passes.cache_clear()
+    steps._prepared.cache_clear(), steps._passes.cache_clear(), prepared.calls.clear()
     first = layer.both_ways(lambda *inputs: checkpoint(layer, *inputs, use_reentrant=False))
     assert kernel_steps(first[0]) == 2
     assert_all_close(first, layer.both_ways(layer.in_float64))
@@ -181,6 +183,43 @@ def test_second_derivatives_where_the_sums_depend_on_the_routing_weights(gpu):
         return *firsts, *grad(sum(each.square().sum() for each in firsts), (sums, weights))
 
     assert_all_close(derivatives(None), derivatives("reference"), 1e-5)
+
+
+@pytest.mark.parametrize("wants", [(True, True), (True, False), (False, True)], ids=str)
+def test_one_node_gives_the_bits_of_a_node_for_each_step(gpu, wants):
+    layer = Training(gpu, BF16)
+    x, weights = (t.detach().requires_grad_(w) for t, w in zip(layer.inputs, wants, strict=True))
+    wanted = list(itertools.compress((x, weights), wants))
+    apart = unfused.moe(x, layer.experts._held, layer.ids, weights, "unquantized", "even", None)
+    expected = apart, *grad(apart, wanted, layer.gradient)
+    for batch in (), (), (1,):  # the second call is a prepared one
+        given = [tensor.view(*batch, 5, -1) for tensor in (x, layer.ids, weights)]
+        y = mxfp4.moe(given[0], layer.experts, *given[1:])
+        assert batch or type(y.grad_fn).__name__ == "_EagerExpertsBackward"
+        assert y.shape == given[0].shape
+        y = y.view(x.shape)
+        assert_all_equal((y, *grad(y, wanted, layer.gradient)), expected)
+
+
+def test_a_prepared_node_takes_each_layers_own_weights_and_keeps_none(gpu):
+    layers = Training(gpu), Training(gpu)
+    for layer in layers:
+        assert_all_close(layer.both_ways(layer), layer.both_ways(layer.in_float64))
+    codes = weakref.ref(layers[0].experts._held.down.codes)
+    del layers
+    assert codes() is None
+
+
+def test_the_routing_weights_gradient_has_a_derivative_in_x(gpu):
+    layer = Training(gpu)
+
+    def second(forward):
+        x, weights = layer.inputs
+        y = forward(x, weights)
+        (first,) = grad(y, weights, layer.gradient.to(y), create_graph=True)
+        return grad(first.square().sum() + y.sum(), x)
+
+    assert_all_close(second(layer), second(layer.in_float64), 2e-2)
 
 
 def test_a_backward_pass_that_is_batched_or_watched(gpu):
