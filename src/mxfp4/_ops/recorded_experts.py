@@ -4,7 +4,7 @@ Up to about a thousand tokens, such a call waits for the host, which pays for ea
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -71,8 +71,8 @@ class _EagerExperts(torch.autograd.Function):
         return None, for_x, None, for_weights, *[None] * len(tensors)
 
 
-def _added(gradient: Any, other: Tensor | None) -> Tensor | None:
-    return gradient if other is None else other + gradient
+def _added(*gradients: Tensor | None) -> Tensor:
+    return reduce(torch.add, [each for each in gradients if each is not None])
 
 
 def _record(layer: _Layer, x: Tensor, ids: Tensor, weights: Tensor, *tensors: Tensor) -> Tensor:
