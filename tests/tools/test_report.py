@@ -123,8 +123,8 @@ def test_an_emulated_mi355x_with_a_fault_in_one_mode(write, monkeypatch):
                 return iter(())  # tests/backends/gfx950 runs those
             return super().faults(subject)
 
-        def quantize_unchecked(self, x, rule):
-            return super().quantize_unchecked(2 * x, rule)
+        def quantize_unchecked(self, x, *options):
+            return super().quantize_unchecked(2 * x, *options)
 
     monkeypatch.setattr(report, "_suites", lambda device: {})
     with machine.emulated_hip(), installed(Faulty()):
@@ -132,8 +132,9 @@ def test_an_emulated_mi355x_with_a_fault_in_one_mode(write, monkeypatch):
     assert status == 1
     assert "gfx950: an emulated MI355X" in text
     assert "gfx950, dense W4A4: FAILED: its quantiser" in text
-    assert text.count("gfx950, ") == 6
-    assert text.count("FAILED") == 1
+    assert text.count("gfx950, ") == 10
+    assert "gfx950, quantize: FAILED" in text
+    assert text.count("FAILED") == 2
 
 
 def test_the_worker_outlives_a_crash_an_error_and_a_hang():

@@ -78,7 +78,7 @@ def test_a_temporary_that_is_freed_before_the_launch(install, hip, monkeypatch):
     def address_alone(*arguments):
         rows, row_bytes = as_rows(*arguments)
         address = rows.data_ptr()
-        return SimpleNamespace(data_ptr=lambda: address), row_bytes
+        return SimpleNamespace(data_ptr=lambda: address, new_empty=torch.empty), row_bytes
 
     monkeypatch.setattr(gpu, "as_rows", address_alone)
     with pytest.raises(RuntimeError, match="could not launch"):
