@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from mxfp4._core.experts import ExpertWeights, Stack
 from mxfp4._core.format import Activations, Rule
@@ -93,7 +94,9 @@ def recorder(
 ) -> Callable[..., Tensor] | None:
     """Given checked matrices, a function of `moe`'s operands, if both steps have kernels."""
     gate_up, down, interleaved, glu, _ = experts
-    if not (is_described(glu) and direct.are_plain(x, *gate_up.tensors, *down.tensors)):
+    if is_dynamo_compiling() or not is_described(glu):  # torch 2.10 cannot trace `tensors`
+        return None
+    if not direct.are_plain(x, *gate_up.tensors, *down.tensors):
         return None
     (count, n, _), form = gate_up.shape, (x.dtype, backend)
     gate = steps.step_for(n, (ids, gate_up.bias, None), count, *form, glu, not interleaved)
