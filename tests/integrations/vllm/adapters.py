@@ -35,7 +35,7 @@ class _SeparateExperts(torch.nn.ModuleList):
 
 def _floats(experts):
     """Only gpt-oss's have biases. They are transposed, and their gate and up rows alternate."""
-    gate_up, down, interleaved, _ = experts._held
+    gate_up, down, interleaved, *_ = experts._held
     first, second = (
         unpack_stack(stack.packed(), experts.num_experts).dequantize(torch.float32)
         for stack in (gate_up, down)
