@@ -112,9 +112,10 @@ def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
     if not suits_sorting(call):
         return
     picks, unsorted = next_power_of_two(call.first.m), _unsorted(call, sms)
-    kept, few = ceil_div(picks, call.ranks), few_picks_plan(call, sms)
-    # The other plans would leave most SMs idle.
-    if few and kept <= _MOST_UNSORTED_PICKS <= picks and kept < picks:
+    kept = ceil_div(picks, call.ranks)
+    # The other plans would then leave most SMs idle.
+    keeps_few = call.ranks > 1 and kept <= _MOST_UNSORTED_PICKS <= picks
+    if keeps_few and (few := few_picks_plan(call, sms)):
         yield few
     elif not _is_worth_sorting(call, picks):
         yield from itertools.islice(unsorted, 1)
