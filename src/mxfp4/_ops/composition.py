@@ -149,7 +149,7 @@ def mixture(
     return total(product(1, gated.to(x.dtype), picks), ids, weights, count, biases[1])
 
 
-def _is_kept(ids: Tensor, count: int) -> Tensor:
+def is_kept(ids: Tensor, count: int) -> Tensor:
     return (ids >= 0) & (ids < count)
 
 
@@ -157,7 +157,7 @@ def _biased(sums: Tensor, ids: Tensor, count: int, bias: Tensor | None) -> Tenso
     if bias is None:
         return sums
     picks = ids.flatten()
-    return sums + bias[picks.clamp(0, count - 1)].where(_is_kept(picks, count).unsqueeze(1), 0)
+    return sums + bias[picks.clamp(0, count - 1)].where(is_kept(picks, count).unsqueeze(1), 0)
 
 
 def gate_picks(
@@ -178,7 +178,7 @@ def sum_picks(
 ) -> Tensor:
     """What follows its second."""
     outputs = _biased(sums, ids, count, bias).view(*ids.shape, sums.shape[1])
-    return (outputs * weights.where(_is_kept(ids, count), 0).unsqueeze(2)).sum(1)
+    return (outputs * weights.where(is_kept(ids, count), 0).unsqueeze(2)).sum(1)
 
 
 def _run_normalized(

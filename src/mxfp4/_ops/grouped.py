@@ -23,7 +23,7 @@ def grouped_linear(
 ) -> Tensor:
     """Each pick's token times its expert, as float32 [T * top_k, N]. Skipped picks get zeros.
 
-    It adds no bias. An `out` must hold zeros already, and is only for calls without gradients.
+    It adds no bias. An `out` is only for calls without gradients, and may keep its skipped rows.
     """
     codes, scales, _, *form = stack
     operands, options = (x, ids, codes, scales), (*form, activations, rule, backend)

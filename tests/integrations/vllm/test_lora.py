@@ -28,9 +28,10 @@ from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
 from vllm.platforms import current_platform
 
 from benchmarks import serving, serving_worker
-from mxfp4._integrations.vllm import lora_layer, lora_mixture
+from mxfp4._integrations.vllm import lora_layer, lora_mixture, lora_steps
 from mxfp4._integrations.vllm.routed_experts import ROUTED_EXPERTS
 from mxfp4._ops import planning
+from mxfp4._ops.grouped import grouped_linear
 from tests.integrations.vllm import test_fusion
 from tests.integrations.vllm.adapters import Reference
 from tests.integrations.vllm.ranks import DEVICE, MAX_TOKENS, as_rank, configs_and_models
@@ -46,7 +47,7 @@ OPTIONS = {
     "dtype": "float32", "compilation_config": {"custom_ops": ["none"]},
     "additional_config": {"mxfp4": {"activations": "unquantized"}},
 }  # fmt: skip
-STEPS = {name: getattr(lora_mixture, name).__wrapped__ for name in ("_gate", "_sum")}
+STEPS = {name: getattr(lora_steps, name).__wrapped__ for name in ("gate", "total")}
 MIXED = {"enable_mixed_moe_lora_format": True}
 
 
@@ -80,7 +81,17 @@ def as_on_a_gpu(monkeypatch):
     dtypes = [torch.bfloat16, torch.float16, torch.float32]
     monkeypatch.setattr(GptOssMxfp4Config, "get_supported_act_dtypes", lambda _: dtypes)
     for name, step in STEPS.items():  # inductor would take many seconds
-        monkeypatch.setattr(lora_mixture, name, step)
+        monkeypatch.setattr(lora_steps, name, step)
+
+
+@pytest.fixture(params=["unsorted", "sorted"])
+def either_way(request, monkeypatch):
+    """Batches as small as these would never reach vLLM's kernels."""
+    if request.param == "sorted":
+        monkeypatch.setattr(lora_mixture, "_MOST_UNSORTED_RANKS", 0)
+
+
+both_ways = pytest.mark.usefixtures("either_way")
 
 
 def compile_steps(monkeypatch, compiler="eager"):
@@ -88,7 +99,7 @@ def compile_steps(monkeypatch, compiler="eager"):
     torch.compiler.reset()
     for name, step in STEPS.items():
         compiled = torch.compile(step, backend=counter, fullgraph=True)
-        monkeypatch.setattr(lora_mixture, name, compiled)
+        monkeypatch.setattr(lora_steps, name, compiled)
     return counter
 
 
@@ -178,6 +189,7 @@ def assert_logits(right, most=1e-4, **options):
     assert_rows(states.float() @ right.models[0].lm_head.weight.T, torch.cat(expected), most)
 
 
+@both_ways
 @pytest.mark.parametrize(("kind", "is_stacked"), [("gpt-oss", True), ("qwen", False)])
 def test_two_adapters_and_the_base_in_one_batch(reference, kind, is_stacked):
     assert_logits(reference(kind, is_stacked))
@@ -236,6 +248,7 @@ def test_our_router_in_expert_parallelism(reference, routed):
     assert len(routed) == 2
 
 
+@both_ways
 @pytest.mark.parametrize(
     ("kind", "is_stacked", "options"),
     [
@@ -256,6 +269,7 @@ def test_the_ranks_shares_add_up(reference, kind, is_stacked, options):
     assert_rows(actual, right.experts(*batch()), 4e-3 if "lora_dtype" in options else 1e-4)
 
 
+@both_ways
 def test_stacked_adapters_whose_gate_rows_come_first(reference):
     """As Qwen3-VL's and Qwen3.5's do."""
     model = "vllm.model_executor.models.qwen3_moe.Qwen3MoeForCausalLM"
@@ -290,6 +304,7 @@ def test_fully_sharded_adapters(reference, monkeypatch):
     assert_rows(results[0] + results[1], right.experts(*batch([1, 0, 2])), 0.02)
 
 
+@both_ways
 def test_every_size_of_batch_in_16_bits(reference, monkeypatch):
     """vLLM sorts no picks for one token, and a long batch goes in pieces."""
     (rank,) = ranks_of(right := reference("gpt-oss"), dtype="float16", max_loras=4)
@@ -316,6 +331,30 @@ def test_a_batch_with_no_adapter_is_fused(reference):
         assert_rows(rank.experts(*batch([0, 0])), right.experts(*batch([0, 0])))
 
 
+@both_ways
+def test_the_rows_of_skipped_picks_may_hold_anything(reference, monkeypatch):
+    def leaving_nan(x, stack, ids, *options):
+        sums = grouped_linear(x, stack, ids, *options)
+        return sums.where(ids.reshape(-1, 1) >= 0, torch.nan)
+
+    monkeypatch.setattr(lora_mixture, "grouped_linear", leaving_nan)
+    ranks = ranks_of(right := reference("gpt-oss"), 2, enable_expert_parallel=True)
+    assert_rows(sum(rank.experts(*batch()) for rank in ranks), right.experts(*batch()))
+
+
+def test_a_factor_that_the_experts_share():
+    """vLLM keeps it only once, with --enable-moe-shared-loras."""
+    slots, x, ids, _ = batch()
+    picks = lora_steps.Picks(ids, 4, torch.tensor(slots) - 1)
+    a, b = torch.randn(2, 1, 8, 128), torch.randn(2, 4, 96, 8)
+    shared, apart = (
+        picks.terms(x[:, None], lora_steps.Factors(each, b)) for each in (a, a.repeat(1, 4, 1, 1))
+    )
+    assert shared.any()
+    assert torch.equal(shared, apart)
+
+
+@both_ways
 @pytest.mark.parametrize("compiler", ["eager", thorough("inductor")])
 def test_two_graphs_of_each_step_serve_every_batch(reference, monkeypatch, compiler):
     (rank,) = ranks_of(right := reference("gpt-oss"), **MIXED)

@@ -23,21 +23,26 @@ from tests.integrations.vllm.test_engine import (
 
 # With so many slots, vLLM sorts no picks for one token.
 LORA = {"enable_lora": True, "max_loras": 4, "max_lora_rank": 8}
-# The checkpoint, whether its adapters are stacked, their dense layers, and the environment.
+# The checkpoint, whether its adapters are stacked, their dense layers, and the most picks whose
+# terms are not left to vLLM's kernels. With none, those kernels get a stream of their own.
 CASES = {
-    "gpt-oss": ("gpt-oss", True, (), {}),
-    "two streams": ("gpt-oss", True, (), {"VLLM_LORA_ENABLE_DUAL_STREAM": "1"}),
-    "qwen": ("qwen-rotated", False, ("o_proj",), {}),
+    "gpt-oss": ("gpt-oss", True, (), 8),
+    "two streams": ("gpt-oss", True, (), 0),
+    "qwen": ("qwen-rotated", False, ("o_proj",), 512),
 }
 # Of each request's adapter. Each batch takes another graph, and the base alone is fused.
 BATCHES = [1, 0, 2], [2], [0], [1]
 
 
-def engine_results(folder, requests, has_dense, environment):
-    os.environ |= environment | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+def engine_results(folder, requests, has_dense, most_picks):
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ["VLLM_LORA_ENABLE_DUAL_STREAM"] = "0" if most_picks else "1"
     os.environ["VLLM_CACHE_ROOT"] = f"{requests[1].lora_path}-cache"
     import vllm
 
+    from mxfp4._integrations.vllm import lora_mixture
+
+    lora_mixture._MOST_UNSORTED_RANKS = most_picks * LORA["max_lora_rank"]
     targets = {"lora_target_modules": None if has_dense else ["experts"]}
     llm = vllm.LLM(str(folder), **ENGINE | MEMORY | COMPILED | OURS | LORA | targets)
     sequences = []
@@ -54,9 +59,9 @@ def engines(checkpoint, tmp_path_factory):
     """By case: PEFT's models, and an engine's results. All start together."""
     with ProcessPoolExecutor(len(CASES), multiprocessing.get_context("spawn")) as pool:
         runs = {}
-        for name, (kind, is_stacked, dense, environment) in CASES.items():
+        for name, (kind, is_stacked, dense, most_picks) in CASES.items():
             right = Reference(checkpoint(kind), tmp_path_factory.mktemp("lora"), is_stacked, dense)
-            arguments = right.folder, right.requests(), bool(dense), environment
+            arguments = right.folder, right.requests(), bool(dense), most_picks
             runs[name] = right, pool.submit(engine_results, *arguments)
         yield runs
 
