@@ -11,6 +11,7 @@ import torch
 import mxfp4
 from mxfp4._ops import prepared
 from mxfp4._runtime import cuda_driver
+from tests.backends.mma.as_if import AsIf
 from tests.integrations.vllm.checkpoints import deepen
 from tests.integrations.vllm.ranks import ENGINE
 from tests.support import relative_error
@@ -148,16 +149,22 @@ def test_fused_and_unfused_engines_agree_layer_by_layer(compiled_engines, kind):
         assert error < FUSED_KINDS[kind][0]
 
 
-@pytest.mark.parametrize("kind", FUSED_KINDS)
 @torch.inference_mode()
-def test_a_fused_engine_decodes_as_from_pretrained_does(compiled_engines, kind):
-    folder, fused, _ = compiled_engines[kind]
+def decoding_errors(folder, sequences):
+    """Of each new token's log-probability."""
     model = mxfp4.from_pretrained(folder, dtype=torch.float32, activations="unquantized")
-    for tokens, actual in fused.result()["sequences"]:
+    errors = []
+    for tokens, actual in sequences:
         ids = torch.tensor(tokens)
         expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-        last = expected.flatten()[-NEW_TOKENS:].tolist()
-        assert actual == pytest.approx(last, abs=FUSED_KINDS[kind][1])
+        errors.append(expected.flatten()[-NEW_TOKENS:] - torch.tensor(actual))
+    return torch.cat(errors).abs()
+
+
+@pytest.mark.parametrize("kind", FUSED_KINDS)
+def test_a_fused_engine_decodes_as_from_pretrained_does(compiled_engines, kind):
+    folder, fused, _ = compiled_engines[kind]
+    assert decoding_errors(folder, fused.result()["sequences"]).max() < FUSED_KINDS[kind][1]
 
 
 @pytest.mark.parametrize("kind", FUSED_KINDS)
@@ -169,3 +176,25 @@ def test_a_fused_engine_has_no_plain_product_and_loads_nothing_while_serving(
     assert unfused["steps"] == {(False, False, False)}
     if torch.cuda.get_device_capability() >= (8, 0) and not torch.version.hip:
         assert fused["steps"] == {(True, False, False), (True, True, False), (False, False, True)}
+
+
+def results_as_if(target, folder):
+    AsIf(target).install()
+    with mock.patch.object(cuda_driver, "Function", wraps=cuda_driver.Function) as loads:
+        sequences = compiled_engine_results(folder, fuse=True)["sequences"]
+    return sequences, {load.args[1] for load in loads.call_args_list}
+
+
+# One rounding can tip a token that is between two experts.
+@pytest.mark.parametrize(
+    ("kind", "kernel", "strays"), [("llama", "gemm_tiles", 0), ("gpt-oss", "experts_sorted", 2)]
+)
+def test_a_model_generates_on_an_rtx_cards_kernels(checkpoint, tmp_path, kind, kernel, strays):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only an H100 or H200 stands in for other GPUs")
+    folder = checkpoint.copy(kind, tmp_path)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        sequences, kernels = pool.submit(results_as_if, "sm_86", folder).result()
+    assert kernel in kernels
+    assert not kernels & {"gemm_split_k", "experts_split_k", "route"}
+    assert (~(decoding_errors(folder, sequences) < 0.1)).sum() <= strays
