@@ -33,8 +33,8 @@ MOST_ROW_TRIPS = 4
 _MOST_CTA_WARPS = 32
 # stage_rows holds a token in one CTA's registers.
 LONGEST_PER_TOKEN_SCALES_K = _MOST_CTA_WARPS * WARP * MOST_ROW_TRIPS * LANE_VALUES
-# More would push the weights' beginning out of L2 again.
-_LARGEST_PREFETCH_BYTES = 24 << 20
+# With more, the GEMM's own first loads queue behind the prefetch for longer than it saves.
+_LARGEST_PREFETCH_BYTES = 8 << 20
 
 
 def _prefetches_weights(gemm: Gemm) -> bool:
