@@ -8,10 +8,11 @@ import torch
 import mxfp4
 from mxfp4._backends import for_target
 from mxfp4._backends.base import first_accepted
+from mxfp4._backends.base import picks_bucket
 from mxfp4._backends.call import Call
 from mxfp4._backends.hopper import expert_planner
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.expert_plans import FewPicksPlan, UnsortedPlan
+from mxfp4._backends.hopper.expert_plans import FewPicksPlan, SharedSlotsPlan, UnsortedPlan
 from mxfp4._backends.nvidia.launches import is_launchable
 from mxfp4._backends.nvidia.sorted_experts import COLUMNS_BYTES
 from mxfp4._core.errors import RejectedBuildError
@@ -60,15 +61,16 @@ def test_a_rank_is_planned_for_the_picks_that_it_expects_to_keep():
     assert isinstance(default_plan(replace(described(sizes, 6), ranks=32)), FewPicksPlan)
     assert not isinstance(default_plan(described(sizes, 6)), FewPicksPlan)
     assert isinstance(
-        default_plan(replace(described((32, 6, *sizes[2:]), 1), ranks=8)), FewPicksPlan
+        default_plan(replace(described((32, 6, *sizes[2:]), 1), ranks=8)), SharedSlotsPlan
     )
     share, alike = replace(described(sizes, 2048), ranks=32), described(sizes, 64)
     assert default_plan(share) == default_plan(alike) != default_plan(described(sizes, 2048))
 
 
-def test_the_kernel_for_few_picks_compiles_and_spills_nothing():
-    call = replace(described((32, 6, 4096, 2048, False), 6), ranks=8)
-    assert list(map(spilled_bytes, default_plan(call).program(call).kernels)) == [0] * 3
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (6, 3)])
+def test_a_ranks_kernels_for_few_picks_compile_and_spill_nothing(tokens, launches):
+    call = replace(described((32, 6, 4096, 2048, False), tokens), ranks=8)
+    assert list(map(spilled_bytes, default_plan(call).program(call).kernels)) == [0] * launches
 
 
 @pytest.mark.parametrize("activations", ALL_MODES)
@@ -122,3 +124,12 @@ def test_the_chosen_plans_compile_and_keep_to_their_registers(name, tokens, acti
     call = described(MOE_LAYERS[name], tokens, activations)
     kernels = set(default_plan(call).program(call).kernels)
     assert max(map(spilled_bytes, kernels)) <= 2 * MOST_SPILLED_BYTES
+
+
+@pytest.mark.parametrize("ranks", [1, 8, 32])
+@pytest.mark.parametrize(("tokens", "top_k"), [(1, 6), (3, 5), (2, 9), (3, 3), (5, 6), (100, 3)])
+def test_a_bucket_shares_its_kernels(tokens, top_k, ranks):
+    """Or `warm_up` would miss some."""
+    call = replace(described((32, 1, 4096, 2048, False), 1), ranks=ranks)
+    calls = call.with_tokens(tokens, top_k), call.with_tokens(*picks_bucket(tokens, top_k))
+    assert len({default_plan(each).program(each).kernels for each in calls}) == 1

@@ -127,6 +127,23 @@ def test_few_picks_in_ragged_groups(sizes, activations, dtype):
         assert_close(result, layer.answer(x, ids, weights, activations), activations)
 
 
+@pytest.mark.parametrize("sms", [3, 132], ids=["one slot", "two slots"])
+@pytest.mark.parametrize(
+    ("activations", "dtype"),
+    [*((mode, torch.bfloat16) for mode in ALL_MODES), ("unquantized", torch.float16)],
+)
+def test_picks_take_turns_in_ragged_slots(activations, dtype, sms):
+    layer = Mixture(7, 1184, 864, bias=torch.float32, glu=GPT_OSS, device=CUDA)
+    for weights in layer.weights:
+        weights.scales[:, 5::37, 1] -= 40
+    for tokens, top_k, kept in (1, 6, 1), (1, 6, 0), (3, 5, 0.5), (2, 16, 0.2), (1, 32, 1):
+        x, ids, weights = layer.inputs(tokens, top_k, dtype)
+        ids[torch.rand(ids.shape) >= kept] = layer.count
+        plan = partial(expert_planner.shared_slots_plan, sms=sms)
+        result = run(plan, layer, x, ids, weights, activations)
+        assert_close(result, layer.answer(x, ids, weights, activations), activations)
+
+
 @pytest.mark.parametrize("rotation", [None, "hadamard32"])
 def test_a_rank_that_keeps_few_picks_takes_small_tiles_for_its_ragged_groups(rotation, monkeypatch):
     """The smallest tiles take up to 16 rows for each expert, and the plan's own take any more."""

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator
 from math import inf
 
-from mxfp4._backends.base import FEW_PICKS
+from mxfp4._backends.base import FEW_PICKS, picks_bucket
 from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import planner
@@ -17,6 +17,7 @@ from mxfp4._backends.hopper.expert_plans import (
     SMALLEST_TILING,
     ExpertPlan,
     FewPicksPlan,
+    SharedSlotsPlan,
     SortedPlan,
     Tiling,
     UnsortedPlan,
@@ -24,6 +25,7 @@ from mxfp4._backends.hopper.expert_plans import (
 )
 from mxfp4._backends.hopper.plans import MOST_WARPGROUPS, WARPGROUP_FEATURES, SplitKPlan
 from mxfp4._backends.nvidia.expert_operands import pick_slots
+from mxfp4._backends.nvidia.launches import WARP
 from mxfp4._backends.nvidia.sorted_experts import suits_sorting
 from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, K_BLOCK
 from mxfp4._core.integers import ceil_div, next_power_of_two, round_up
@@ -35,6 +37,8 @@ _EXPERTS_PER_UNSORTED_PICK = 8
 _MOST_UNSORTED_WEIGHTS = 360_000_000
 _UNSORTED_VALUE_BYTES = 2  # for one token, making an E4M3 tile costs more than it saves
 _OTHER_UNSORTED_PLANS = 5  # for each product
+# With more tokens, one that keeps two picks would hold the others up for too long.
+_MOST_SHARING_TOKENS, _MOST_SHARED_SLOTS = 2, 2
 # experts_few has four warpgroups. A split's activations wait in registers on their way to a tile.
 _FEW_SPLITS, _FEW_REGISTERS = (4, 2, 1), 128
 _LEAST_FEW_SPLIT_K_BLOCKS, _MOST_FEW_SPLIT_K_BLOCKS = 3, 14
@@ -82,6 +86,20 @@ def _unsorted(call: Call, sms: int) -> Iterator[UnsortedPlan]:
             )
 
 
+def shared_slots_plan(call: Call, sms: int) -> SharedSlotsPlan | None:
+    """The first product can have no clusters, so it takes a second slot if that fills more SMs."""
+    tokens, top_k = picks_bucket(call.tokens, call.top_k)
+    if not call.second or tokens > _MOST_SHARING_TOKENS or top_k > WARP:
+        return None
+    gate_up, down = call.products
+    ctas = tokens * ceil_div(gate_up.n, WARPGROUP_FEATURES)
+    slots = _MOST_SHARED_SLOTS if _MOST_SHARED_SLOTS * ctas <= sms else 1
+    firsts = one_token_plans(tokens * slots * gate_up.n, gate_up.k, 1, sms)
+    first = next((plan for plan in firsts if plan.cluster_blocks == 1), None)
+    seconds = one_token_plans(tokens * down.n, down.k, 1, sms)
+    return SharedSlotsPlan(sms, first, seconds[0], slots) if first and seconds else None
+
+
 def few_picks_plan(call: Call, sms: int) -> FewPicksPlan | None:
     """Its kernel has no repair for rescaled weights, which fp16 in W4A16 would need."""
 
@@ -115,7 +133,9 @@ def ranked(call: Call, sms: int) -> Iterator[ExpertPlan]:
     kept = ceil_div(picks, call.ranks)
     # The other plans would then leave most SMs idle.
     keeps_few = call.ranks > 1 and kept <= _MOST_UNSORTED_PICKS <= picks
-    if keeps_few and (few := few_picks_plan(call, sms)):
+    if 1 < pick_slots(call) <= call.ranks and (shared := shared_slots_plan(call, sms)):
+        yield shared
+    elif keeps_few and (few := few_picks_plan(call, sms)):
         yield few
     elif not _is_worth_sorting(call, picks):
         yield from itertools.islice(unsorted, 1)

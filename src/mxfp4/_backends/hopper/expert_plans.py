@@ -70,17 +70,24 @@ class UnsortedPlan:
     first: SplitKPlan
     second: SplitKPlan | None = None  # for the K of all the slots together
 
+    @property
+    def _shared_slots(self) -> tuple[int, int]:
+        """Of each product, as in slot.cuh."""
+        return 0, 0
+
     def program(self, call: Call) -> Program:
         gemm, plan, down = call.first, self.first, call.second
+        slots = self._shared_slots[0] or call.top_k
         first = plan.launch(
             "experts_split_k",
             gemm,
             operands.pick_operands(
                 call, 0, Rows("x", call.tokens), operands.GATED if down else "out"
             ),
-            (call.top_k * plan.cluster_blocks, ceil_div(gemm.n, plan.features), call.tokens),
+            (slots * plan.cluster_blocks, ceil_div(gemm.n, plan.features), call.tokens),
             1,
             sums_picks=False,
+            shared_slots=self._shared_slots[0],
             **gate_macros(gemm),
         )
         if not (down and self.second):
@@ -90,12 +97,24 @@ class UnsortedPlan:
             with_output(down, gemm.x.dtype),
             operands.pick_operands(call, 1, Rows(operands.GATED, down.m), "out"),
             (self.second.cluster_blocks, ceil_div(down.n, self.second.features), call.tokens),
-            pick_slots(call),
+            self._shared_slots[1] or pick_slots(call),
             sums_picks=True,
+            shared_slots=self._shared_slots[1],
             **gate_macros(down),
         )
         launches = tuple(spread_over(launch, self.sms) for launch in (first, second))
         return Program(launches, {operands.GATED: down.m * down.k * down.x.dtype.itemsize})
+
+
+@dataclass(frozen=True)
+class SharedSlotsPlan(UnsortedPlan):
+    """For a rank that keeps about one of a token's picks."""
+
+    first_slots: int = 1
+
+    @property
+    def _shared_slots(self) -> tuple[int, int]:
+        return self.first_slots, 1
 
 
 @dataclass(frozen=True)
