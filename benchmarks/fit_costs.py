@@ -24,7 +24,7 @@ from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.costs import COSTS, COSTS_FILE, H100_SMS, Costs, estimate
-from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan, TiledPlan
+from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan, StreamKPlan, TiledPlan
 from mxfp4._core.accuracy import excess_error, tolerance
 from mxfp4._core.errors import RejectedBuildError
 from mxfp4._runtime.builders import fill_cache
@@ -33,7 +33,7 @@ from mxfp4._tools.bench.suites import Shape
 
 TIMES_FILE = Path(__file__).with_name("hopper_times.csv")
 COLUMNS = "m", "n", "k", "graph_us", "in_model_us", "kind", "fields"
-PLAN_KINDS = {kind.__name__: kind for kind in (SplitKPlan, PersistentPlan)}
+PLAN_KINDS = {kind.__name__: kind for kind in (SplitKPlan, PersistentPlan, StreamKPlan)}
 
 # The batch sizes to time for each weight (N, K).
 SHAPES = {
@@ -51,6 +51,11 @@ SHAPES = {
     (8192, 1024): (4, 96, 160, 544, 2208),
     (5120, 2880): (16, 96, 160, 288, 1104),
     (14336, 5120): (4, 48, 96, 160),
+    (5120, 25600): (96, 160, 288, 1104),
+    (10240, 5120): (96, 160, 288, 544, 1104),
+    (5120, 8192): (128, 288, 2208),
+    (28672, 4096): (128, 544),
+    (3584, 18944): (128, 544, 1104),
 }
 # Of each kind of plan, the most promising are timed, and a few from further down.
 PROMISING, OUTSIDERS, OUTSIDERS_FROM = 5, 2, 20
@@ -75,7 +80,7 @@ def entrants() -> Iterator[tuple[Gemm, list[TiledPlan]]]:
                 gemm = Gemm.dense(m, n, k, torch.device("cuda", 0), activations=mode)
                 ranked, plans = list(planner.ranked(gemm, H100_SMS)), []
                 for kind in PLAN_KINDS.values():
-                    own = [plan for plan in ranked if isinstance(plan, kind)]
+                    own = [plan for plan in ranked if type(plan) is kind]
                     outsiders = own[PROMISING:OUTSIDERS_FROM]
                     plans += own[:PROMISING]
                     plans += generator.sample(outsiders, min(OUTSIDERS, len(outsiders)))

@@ -3,7 +3,7 @@
 import torch
 
 from mxfp4._backends.gemm import Gemm
-from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, SplitKPlan
+from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, SplitKPlan, StreamKPlan
 from mxfp4._core.layouts import SHUFFLED
 
 SAMPLE_PLANS = {
@@ -30,12 +30,16 @@ SAMPLE_PLANS = {
     # K ends within a scale tile and within a k-block, and the last split has an odd length.
     "persistent-split-three": (PersistentPlan(1, 112, 128, 6, 3), (150, 100, 2880)),
     "persistent-unsplit": (PersistentPlan(1, 144, 128, 4, 2), (130, 296, 1024)),
+    "persistent-stream": (StreamKPlan(1, 192, 128, 2), (400, 296, 2208)),
+    # Five CTAs share each tile, and three have nothing to do.
+    "persistent-stream-thin": (StreamKPlan(1, 96, 128, 13), (79, 165, 2208)),
     "fused-two-tokens-16": (SplitKPlan(2, 2, 64, True, 2, 1, 4, 4, 128), (3, 70, 2400)),
     "fused-16": (SplitKPlan(2, 8, 64, True, 2, 2, 2, 2, 128), (5, 70, 864)),
     "staged-16": (SplitKPlan(2, 32, 64, False, 2, 1, 4, 2, 128), (70, 77, 1696)),
     "persistent-16": (PersistentPlan(2, 256, 128, 2), (270, 165, 608)),
     "persistent-split-16": (PersistentPlan(2, 224, 128, 4, 2), (230, 296, 512)),
     "persistent-small-16": (PersistentPlan(2, 96, 128, 2), (150, 296, 1120)),
+    "persistent-stream-16": (StreamKPlan(2, 144, 128, 5), (150, 296, 2208)),
 }
 
 # A SortedPlan's first fields.

@@ -57,6 +57,7 @@ def test_float16_fuses_in_w4a16_on_ragged_shapes(name):
         ("staged-16", "persistent-small-16"),
         ("persistent-16", "staged-16"),
         ("persistent-split-16", "persistent-small-16"),
+        ("persistent-stream-16", "persistent-stream-16"),
     ],
 )
 def test_a_gate_writes_the_next_products_tiles_on_ragged_shapes(first, second):

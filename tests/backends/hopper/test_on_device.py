@@ -11,7 +11,7 @@ from mxfp4._backends import BACKENDS
 from mxfp4._backends.call import Call
 from mxfp4._backends.first_use import Subject
 from mxfp4._backends.gemm import FP4, Gemm
-from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan
+from mxfp4._backends.hopper.plans import PersistentPlan, SplitKPlan, StreamKPlan
 from mxfp4._core.gates import KINDS
 from mxfp4._core.layouts import SHUFFLED
 from mxfp4._core.rotation import rotate
@@ -175,6 +175,8 @@ def test_16_bit_plans_round_no_weight_on_ragged_shapes(name, dtype):
         "persistent-split",
         "persistent-split-three",
         "persistent-split-four",
+        "persistent-stream",
+        "persistent-stream-thin",
     ],
 )
 @pytest.mark.parametrize("bias_dtype", [None, torch.bfloat16])
@@ -238,6 +240,8 @@ def test_the_fused_rotation_is_the_specified_one(name, dtype):
         (SplitKPlan(1, 64, 64, False, 2, 1, 4, 2, 128, per_token_scales=True), 64),
         (PersistentPlan(1, 128, 128, 64, 2), 256),
         (PersistentPlan(2, 128, 128, 64, 2), 256),
+        (StreamKPlan(1, 128, 128, 132), 256),
+        (StreamKPlan(2, 128, 128, 132), 256),
     ],
 )
 def test_operands_written_by_the_kernel_just_before(plan, m):
@@ -285,6 +289,25 @@ def test_a_refill_does_not_overtake_the_loads_of_token_scales():
     results = torch.stack([run(plan, gemm, x, weight) for _ in range(100)])
     assert (results == results[0]).all()
     assert_right(results[0], answer(x, weight))
+
+
+@pytest.mark.parametrize("ctas", [132, 300])
+@pytest.mark.parametrize("mode", ALL_MODES)
+def test_stream_k_takes_no_sums_that_an_earlier_call_left(mode, ctas):
+    """The calls share their scratch memory. With 300 CTAs, some start only as others end."""
+    gemm = Gemm.dense(200, 5120, 4096, torch.device("cuda", 0), activations=mode)
+    plan = StreamKPlan(2 if mode == "unquantized" else 1, 128, 128, ctas)
+    inputs, weight = HOPPER.randn(2, gemm.m, gemm.k), HOPPER.weight(gemm.n, gemm.k)
+    multiply = BACKENDS["hopper"].prepare(Call(gemm), plan)
+    results, graph = inputs.new_empty(20, 2, gemm.m, gemm.n), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for outs in results:
+            for x, out in zip(inputs, outs, strict=True):
+                multiply(operands_of(x, weight), out)
+    graph.replay()
+    assert (results == results[0]).all()
+    for x, result in zip(inputs, results[0], strict=True):
+        assert_right(result, answer(x, weight, activations=mode), TOLERANCES[mode])
 
 
 @pytest.mark.parametrize(("m", "k"), [(4, 512), (16, 4096), (256, 1536)])

@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from mxfp4._backends.gemm import FP4, Gemm
 from mxfp4._backends.hopper import planner
 from mxfp4._backends.hopper.budget import within_budget
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan
+from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, StreamKPlan
 from mxfp4._backends.trials import with_every_step
 from mxfp4._core.gates import SwiGLU
 from mxfp4._core.layouts import SHUFFLED
@@ -136,7 +137,16 @@ def test_float32_sums_stay_off_cores_whose_truncation_would_show():
 
 @pytest.mark.parametrize("activations", ALL_MODES)
 @pytest.mark.parametrize(
-    ("n", "k"), [(2880, 512), (4096, 4096), (28672, 8192), (1280, 8192), (64, 2880), (512, 131072)]
+    ("n", "k"),
+    [
+        (2880, 512),
+        (4096, 4096),
+        (28672, 8192),
+        (1280, 8192),
+        (64, 2880),
+        (512, 131072),
+        (5120, 25600),
+    ],
 )
 def test_all_batch_sizes_share_a_few_kernels(n, k, activations):
     batches = *range(1, 18), *range(18, 9000, 13), *range(9000, 100_000, 997)
@@ -185,6 +195,17 @@ def test_batches_in_a_tuning_bucket_are_offered_the_same_plans():
 )
 def test_a_last_round_is_split_if_each_tile_can_have_a_cluster(tiles, cluster, expected):
     assert PersistentPlan(1, 64, 128, 132, cluster).rounds(64, 128 * tiles) == expected
+
+
+@pytest.mark.parametrize(("m", "streams"), [(128, True), (8192, False)])
+def test_stream_k_is_for_long_tiles_that_neither_fill_the_sms_nor_fit_clusters(m, streams):
+    plan = planner.choose(gemm_of((m, 5120, 25600), activations="unquantized"), H100_SMS)
+    assert isinstance(plan, StreamKPlan) == streams
+
+
+def test_a_tuning_file_can_tell_all_the_plans_apart():
+    plans = list(planner.tiled_candidates(1, 128, 5120, 25600, H100_SMS))
+    assert len({str(asdict(plan)) for plan in plans}) == len(set(plans))
 
 
 def test_a_long_thin_product_is_split_along_k():

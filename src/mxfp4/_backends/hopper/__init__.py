@@ -11,7 +11,7 @@ from mxfp4._backends.first_use import Subject
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper import backward, build, expert_planner, planner, router
 from mxfp4._backends.hopper.costs import H100_SMS
-from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, Plan, SplitKPlan
+from mxfp4._backends.hopper.plans import ExactPlan, PersistentPlan, Plan, SplitKPlan, StreamKPlan
 from mxfp4._backends.nvidia import buckets
 from mxfp4._backends.nvidia.backend import NvidiaBackend
 from mxfp4._backends.route_call import RouteCall
@@ -33,6 +33,8 @@ _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
     "the small persistent kernel": (PersistentPlan(1, 96, 128, 6, 3), (150, 100, 2880)),
     "the persistent kernel with no loop": (PersistentPlan(1, 256, 128, 2), (300, 296, 64)),
     "the 16-bit persistent kernel": (PersistentPlan(2, 256, 128, 2), (270, 165, 608)),
+    "stream-K": (StreamKPlan(1, 96, 128, 5), (150, 100, 2880)),
+    "16-bit stream-K": (StreamKPlan(2, 96, 128, 5), (150, 100, 2880)),
     "the exact kernel": (ExactPlan(32, 2, 4), (45, 70, 1184)),
 }
 
@@ -104,9 +106,11 @@ class Hopper(NvidiaBackend[int]):
                     break
 
     def _trials(self, subject: Subject) -> Iterator[tuple[str, Call, Iterable[Any]]]:
-        """The planner keeps the kernel for few picks for a rank's share of a layer."""
+        """The planner keeps two kinds of plan for a rank's share of a layer."""
         yield from (usual := list(super()._trials(subject)))
         if subject.has_picks and subject.task == "forward":
-            call = usual[-1][1]
-            if plan := expert_planner.few_picks_plan(call, self.chip(subject.device)):
+            call, sms = usual[-1][1], self.chip(subject.device)
+            if plan := expert_planner.few_picks_plan(call, sms):
                 yield "its kernel for few picks", call, [plan]
+            if shared := expert_planner.shared_slots_plan(call := call.with_tokens(2, 3), sms):
+                yield "picks that share a slot", call, [shared]

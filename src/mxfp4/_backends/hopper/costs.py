@@ -12,6 +12,7 @@ from mxfp4._backends.hopper.plans import (
     WARPGROUP_THREADS,
     PersistentPlan,
     SplitKPlan,
+    StreamKPlan,
     TiledPlan,
 )
 from mxfp4._backends.nvidia.launches import WARP
@@ -26,6 +27,8 @@ H100_CLUSTERS = {1: 132, 2: 66, 3: 39, 4: 30, 6: 17, 8: 15}
 COSTS_FILE = Path(__file__).with_name("costs.json")
 
 _K_BLOCK_FEATURE_BYTES = 68
+# The fit has only plain products. After a norm, each split on an SM costs so many µs more.
+_NORM_FUSED_SPLIT, _NORM_STAGED_SPLIT = 0.2, 0.1
 
 
 class Costs(NamedTuple):
@@ -75,6 +78,10 @@ class Costs(NamedTuple):
     # For a tile that it splits:
     split: float
     split_value: float  # for each sum that a CTA sends
+    # For stream-K:
+    stream: float
+    stream_value: float  # for each sum that a CTA hands over or takes
+    stream_work: float  # a ratio: its CTAs share less in L2, and leave no SM's power to the others
 
 
 # By the bytes of a value in a tile. benchmarks/fit_costs.py writes the file.
@@ -95,6 +102,13 @@ def _overlapped(*times: float) -> float:
 
 def _reading(n: int, k: int, byte_cost: float) -> float:
     return n * k / K_BLOCK * _K_BLOCK_FEATURE_BYTES * byte_cost
+
+
+def norm_time(plan: SplitKPlan, m: int, n: int, sms: int) -> float:
+    """What to add to the estimate for a few tokens with a norm."""
+    tiles = ceil_div(m, plan.tokens) * ceil_div(n, plan.features)
+    splits = ceil_div(tiles, clusters_at_once(plan.cluster_blocks, sms)) * plan.cta_splits
+    return splits * (_NORM_FUSED_SPLIT if plan.fused else _NORM_STAGED_SPLIT)
 
 
 def _split_k(plan: SplitKPlan, m: int, n: int, k: int, sms: int, costs: Costs) -> float:
@@ -147,10 +161,18 @@ def _persistent(plan: PersistentPlan, m: int, n: int, k: int, costs: Costs) -> f
     k_block += costs.branches * (grain == FINE_GRAIN)
     start = costs.persistent_launches + m * k * costs.persistent_stage_value
     start += (cluster > 1) * costs.persistent_cluster
-    start += splits * (costs.split + values * (1 - 1 / cluster) * costs.split_value)
-    longest_split = ceil_div(k_blocks, grain * cluster) * grain
-    work = (rounds * k_blocks + splits * longest_split) * k_block
-    work += (rounds + splits / cluster) * values * costs.tile_value
+    work = rounds * (k_blocks * k_block + values * costs.tile_value)
+    if isinstance(plan, StreamKPlan):
+        ctas = plan.most_blocks
+        tiles = plan.output_tiles(m, n) - rounds * ctas
+        stretch = ceil_div(tiles * ceil_div(k_blocks, grain), ctas) * grain
+        start += costs.stream + (1 + ceil_div(ctas, tiles)) * values * costs.stream_value
+        work += stretch * k_block + ceil_div(tiles, ctas) * values * costs.tile_value
+        work *= costs.stream_work
+    elif splits:
+        start += costs.split + values * (1 - 1 / cluster) * costs.split_value
+        work += ceil_div(k_blocks, grain * cluster) * grain * k_block
+        work += values / cluster * costs.tile_value
     return start + _overlapped(work, _reading(n, k, costs.persistent_hbm_byte))
 
 

@@ -10,7 +10,7 @@ from mxfp4._backends.call import Call
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.hopper.budget import within_budget
 from mxfp4._backends.hopper.build import CTA_SHARED_BYTES
-from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once, estimate
+from mxfp4._backends.hopper.costs import COSTS, H100_CLUSTERS, clusters_at_once, estimate, norm_time
 from mxfp4._backends.hopper.plans import (
     MOST_WARPGROUPS,
     PERSISTENT_FEATURES,
@@ -21,6 +21,7 @@ from mxfp4._backends.hopper.plans import (
     PersistentPlan,
     Plan,
     SplitKPlan,
+    StreamKPlan,
     TiledPlan,
 )
 from mxfp4._backends.nvidia.buckets import TOKEN_STEP, planning_bucket, tuning_bucket
@@ -132,7 +133,8 @@ def _persistent_candidates(value_bytes: int, k: int, sms: int) -> tuple[Persiste
         )
         for tokens, cluster in itertools.product(_PERSISTENT_TOKENS, _PERSISTENT_CLUSTERS)
     )
-    return tuple(plan for plan in plans if plan.fits(k))
+    streamed = (StreamKPlan(value_bytes, n, PERSISTENT_FEATURES, sms) for n in _PERSISTENT_TOKENS)
+    return tuple(plan for plan in (*plans, *streamed) if plan.fits(k))
 
 
 def tiled_candidates(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iterator[TiledPlan]:
@@ -167,20 +169,31 @@ def _budgeted_plans(value_bytes: int, n: int, k: int, sms: int) -> dict[int, lis
             by_kernel[key] = min(time_of(plan), by_kernel.get(key, math.inf))
         if by_kernel:
             times.append(by_kernel)
-    kept = within_budget(times, KERNEL_BUDGET - _STAGING_KERNELS - len(_SMALL_BUCKETS))
+    budget = KERNEL_BUDGET - _STAGING_KERNELS - len(_SMALL_BUCKETS)
+    kept = within_budget(times, budget)
+    if any(isinstance(key, StreamKPlan) for key in kept):  # which needs clear_counts too
+        kept = within_budget(times, budget - 1)
     return {m: [p for p in plans if p.kernel_key(k) in kept] for m, plans in offered.items()}
 
 
 @functools.lru_cache(maxsize=8192)
-def _default_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> TiledPlan | None:
+def _default_tiled(
+    value_bytes: int, m: int, n: int, k: int, sms: int, has_norm: bool
+) -> TiledPlan | None:
     plans: Iterable[TiledPlan] = tiled_candidates(value_bytes, m, n, k, sms)
+    time_of = _timer(value_bytes, m, n, k, sms)
+    if has_norm and m <= FRAGMENT_TOKENS:
+        split = split_k_candidates(value_bytes, m, k)
+        return min(split, key=lambda plan: time_of(plan) + norm_time(plan, m, n, sms), default=None)
     if m not in _SMALL_BUCKETS:
         plans = _budgeted_plans(value_bytes, n, k, sms)[min(tuning_bucket(m), _LARGE_BUCKETS[-1])]
-    return min(plans, key=_timer(value_bytes, m, n, k, sms), default=None)
+    return min(plans, key=time_of, default=None)
 
 
-def _ranked_tiled(value_bytes: int, m: int, n: int, k: int, sms: int) -> Iterator[TiledPlan]:
-    if default := _default_tiled(value_bytes, m, n, k, sms):
+def _ranked_tiled(
+    value_bytes: int, m: int, n: int, k: int, sms: int, has_norm: bool
+) -> Iterator[TiledPlan]:
+    if default := _default_tiled(value_bytes, m, n, k, sms, has_norm):
         yield default
     others = (plan for plan in tiled_candidates(value_bytes, m, n, k, sms) if plan != default)
     yield from sorted(others, key=_timer(value_bytes, m, n, k, sms))
@@ -200,7 +213,7 @@ def ranked(gemm: Gemm, sms: int) -> Iterator[Plan]:
         return
     sizes = planning_bucket(gemm.m), gemm.n, gemm.k, sms
     if value_bytes := tile_value_bytes(gemm):
-        for plan in _ranked_tiled(value_bytes, *sizes):
+        for plan in _ranked_tiled(value_bytes, *sizes, bool(gemm.prologue.norm)):
             program = plan.program(gemm)
             fits = program.scratch_bytes <= 2 * gemm.m * gemm.k + _SPARE_SCRATCH_BYTES
             fits &= program.launches[-1].shared_bytes <= CTA_SHARED_BYTES

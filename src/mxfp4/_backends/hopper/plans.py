@@ -14,9 +14,10 @@ from mxfp4._backends.nvidia.launches import (
     SM_REGISTERS,
     WARP,
     dense_epilogue_macros,
+    input_macros,
     operand_macros,
 )
-from mxfp4._backends.nvidia.operands import Members, Schedule, gemm_operands
+from mxfp4._backends.nvidia.operands import STAGED, Members, Schedule, gemm_operands
 from mxfp4._backends.nvidia.staging import (
     FRAGMENT_BYTES,
     FRAGMENT_TOKENS,
@@ -39,7 +40,7 @@ _WEIGHT_TABLE_BYTES = 16
 _WEIGHT_TABLES_BYTES = 256 * _WEIGHT_TABLE_BYTES
 _K_BLOCK_SCALE_BYTES = 64
 _BARRIER_BYTES = 8
-_SUM_BYTES = 4
+_SUM_BYTES = _COUNT_BYTES = 4
 
 _RASTER_GROUP_TILES = 8
 _MOST_PERSISTENT_STAGES = 8
@@ -49,6 +50,7 @@ FINE_GRAIN, _COARSE_GRAIN = 2, 4
 _MOST_LATENCY_BOUND_TOKENS, _LARGEST_TILE_TOKENS = 112, 256
 # In one long block of code, ptxas moves these tiles' work about until it spills.
 _SPILLING_WITHOUT_BRANCHES = (208, 224)
+_SERIALIZED_WITHOUT_BRANCHES = 192  # likewise, but only with stream-K
 _MOST_SPLITS = 4
 # More would make the activations queue behind the weights.
 _PREFETCHED_K_BLOCKS = 2
@@ -255,6 +257,10 @@ class PersistentPlan:
     def stages(self) -> int:
         return self._ring.stages
 
+    @property
+    def _splits(self) -> bool:
+        return self.cluster_blocks > 1
+
     def split_grain(self, k: int) -> int:
         """Splits of K start at multiples of this many k-blocks. If that is all, none does.
 
@@ -267,7 +273,7 @@ class PersistentPlan:
             return FINE_GRAIN
         is_largest = self.tokens == _LARGEST_TILE_TOKENS
         is_small = is_e4m3 and self.tokens <= _MOST_LATENCY_BOUND_TOKENS
-        if self.cluster_blocks == 1 and (is_short or is_largest or is_small):
+        if not self._splits and (is_short or is_largest or is_small):
             return k_blocks
         if is_short or is_largest:
             return FINE_GRAIN
@@ -298,6 +304,10 @@ class PersistentPlan:
         return Schedule(token_tiles, whole_tiles, ceil_div(1 << 31, last_group))
 
     def program(self, gemm: Gemm, next_tile_tokens: int = 0) -> Program:
+        wanted_ctas = self.output_tiles(gemm.m, gemm.n) * self.cluster_blocks
+        return self._program(gemm, next_tile_tokens, min(wanted_ctas, self.most_blocks))
+
+    def _program(self, gemm: Gemm, next_tile_tokens: int, ctas: int, **macros: int) -> Program:
         threads, shared_bytes = self._ring.threads, self._ring.shared_bytes
         kernel = CudaKernel.of(
             "gemm_persistent",
@@ -311,10 +321,9 @@ class PersistentPlan:
             has_long_runs=_has_long_runs(gemm),
             **operand_macros(gemm),
             **dense_epilogue_macros(gemm, next_tile_tokens),
+            **macros,
         )
-        wanted_ctas = self.output_tiles(gemm.m, gemm.n) * self.cluster_blocks
-        grid = min(wanted_ctas, self.most_blocks), 1, 1
-        parked_bytes = self._ring.parked_bytes(gemm, grid[0])
+        grid, parked_bytes = (ctas, 1, 1), self._ring.parked_bytes(gemm, ctas)
         # Here a prefetch of the weights would hold the staging up by more than it saves.
         (staging,), scratch = self.tiles.program(
             CudaKernel, gemm, self._schedule(gemm), parked_bytes
@@ -323,6 +332,40 @@ class PersistentPlan:
         staging = spread_over(staging, self.most_blocks)
         launch = Launch(kernel, staging.arguments, grid, threads, shared_bytes, self.cluster_blocks)
         return Program((staging, launch), scratch)
+
+
+@dataclass(frozen=True)
+class StreamKPlan(PersistentPlan):
+    """gemm_persistent.cu, with the K of its last tiles shared evenly among all the CTAs."""
+
+    is_stream_k: bool = True  # which tells the two plans apart in a tuning file
+
+    @property
+    def _splits(self) -> bool:
+        return True
+
+    def split_grain(self, k: int) -> int:
+        is_serialized = self.value_bytes == 1 and self.tokens == _SERIALIZED_WITHOUT_BRANCHES
+        return FINE_GRAIN if is_serialized else super().split_grain(k)
+
+    def kernel_key(self, k: int) -> Hashable:
+        return self
+
+    def fits(self, k: int) -> bool:
+        return ceil_div(k, K_BLOCK) > _MOST_SPLITS * _COARSE_GRAIN
+
+    def rounds(self, m: int, n: int) -> tuple[int, bool]:
+        """The last full round is streamed too, so that at most two CTAs share a tile."""
+        return max(0, self.output_tiles(m, n) // self.most_blocks - 1), True
+
+    def program(self, gemm: Gemm, next_tile_tokens: int = 0) -> Program:
+        ctas = self.most_blocks
+        (staging, product), scratch = self._program(gemm, next_tile_tokens, ctas, stream_ctas=ctas)
+        macros = {"features": self.features, "cores": self.tiles.cores(gemm), **input_macros(gemm)}
+        kernel = CudaKernel.of("clear_counts", stream_ctas=ctas, **macros)
+        clear = Launch(kernel, staging.arguments, threads=WARP)
+        handed_bytes = ctas * (self.tokens * self.features * _SUM_BYTES + _COUNT_BYTES)
+        return Program((staging, clear, product), {STAGED: scratch[STAGED] + handed_bytes})
 
 
 TiledPlan = SplitKPlan | PersistentPlan

@@ -11,6 +11,7 @@
 #include "epilogue/dense.cuh"
 #include "persistent/consumer.cuh"
 #include "persistent/exchange.cuh"
+#include "persistent/hand_over.cuh"
 #include "persistent/repair.cuh"
 
 constexpr int kTokens = TOKENS;
@@ -42,7 +43,7 @@ inline SplitSums split_sums(Shared base) {
 // Of a split tile, a CTA stores only its own run of fragments.
 inline DenseEpilogue epilogue_of(const Operands& operands, const Tile& tile, u32 warp_tile) {
   u32 first = tile.token_tile * kTokens, end = operands.x.tokens;
-  if (tile.is_split()) {
+  if (tile.is_split_in_cluster()) {
     const SplitSums::Run run;
     first += run.first * kFragmentTokens;
     end = min(end, first + run.size * kFragmentTokens);
@@ -69,6 +70,21 @@ inline void store_tile(const DenseEpilogue& epilogue, const float4 (&sums)[kFrag
     if (i + kAhead < kFragments) residuals[i + kAhead] = epilogue.load_residual(i + kAhead);
     if (i >= 0) epilogue.store(i, sums[i], residuals[i]);
   }
+}
+
+// Returns whether the sums are now the tile's totals. If not, a later CTA will finish the tile.
+inline bool join_stream(const Operands& operands, const Tile& tile, u32 warp_tile_in_cta,
+                        float4 (&sums)[kFragments]) {
+  const HandOver hand_over(operands, kTokens, STREAM_CTAS);
+  if (!tile.ends_k()) return hand_over.give(warp_tile_in_cta, sums), false;
+  const Scheduler scheduler(operands);
+#pragma unroll 1
+  for (int cta = blockIdx.x - 1, missing = tile.first_k_block / kSplitGrain; missing > 0; --cta) {
+    const int grains = scheduler.stretch_start(cta + 1) - scheduler.stretch_start(cta);
+    if (grains > 0) hand_over.take(cta, warp_tile_in_cta, sums);
+    missing -= grains;
+  }
+  return true;
 }
 
 inline void prefetch_first_weights(const Operands& operands) {
@@ -165,8 +181,9 @@ inline void consume(const Operands& operands, Shared base, u32 warp_tile_in_cta)
     if constexpr (kRescalesWeights) {
       if (__builtin_expect(needs_repair, false)) repair.run(tile, consumer, sums);
     }
-    if (tile.is_split()) split_sums(base).reduce(warp_tile_in_cta, sums);
-    store_tile(epilogue, sums);
+    if (tile.is_split_in_cluster()) split_sums(base).reduce(warp_tile_in_cta, sums);
+    const bool has_totals = !kStreams || join_stream(operands, tile, warp_tile_in_cta, sums);
+    if (has_totals) store_tile(epilogue, sums);
     tile = next;
   }
 }
