@@ -7,8 +7,7 @@ import torch
 
 import mxfp4
 from mxfp4._backends import for_target
-from mxfp4._backends.base import first_accepted
-from mxfp4._backends.base import picks_bucket
+from mxfp4._backends.base import first_accepted, picks_bucket
 from mxfp4._backends.call import Call
 from mxfp4._backends.hopper import expert_planner
 from mxfp4._backends.hopper.costs import H100_SMS
