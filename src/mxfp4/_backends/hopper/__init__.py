@@ -22,7 +22,7 @@ from mxfp4._runtime.sources import digest
 
 _CAPABILITY = (9, 0)
 # Each `build_identity` with which the tests have passed on an H100.
-_PROVEN = {("13.0", "75a238876b053920")}
+_PROVEN = {("13.0", "541176ebc79a928f")}
 
 # Each main loop and each staging kernel. ptxas once miscompiled the largest tile on a short K.
 _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
