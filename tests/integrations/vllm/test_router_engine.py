@@ -7,11 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-import mxfp4
 from mxfp4._ops import route
 from tests.backends.hopper.test_on_device import pytestmark  # noqa: F401
 from tests.integrations.vllm.checkpoints import deepen
-from tests.integrations.vllm.test_engine import LAYERS, NEW_TOKENS, compiled_engine_results
+from tests.integrations.vllm.test_engine import LAYERS, compiled_engine_results, decoding_errors
 
 # For each checkpoint: whether our kernel should get the residual. Qwen's runner has the gate.
 KINDS = {"gpt-oss": True, "qwen": False}
@@ -59,12 +58,6 @@ def test_nearly_every_token_agrees_layer_by_layer(engines, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@torch.inference_mode()
 def test_nearly_every_new_token_is_as_likely_as_in_from_pretrained(engines, kind):
     folder, fused, _ = engines[kind]
-    model, errors = mxfp4.from_pretrained(folder, dtype=torch.float32), []
-    for tokens, actual in fused.result()["sequences"]:
-        ids = torch.tensor(tokens, device=model.device)
-        expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
-        errors += (expected.flatten()[-NEW_TOKENS:].cpu() - torch.tensor(actual)).abs().tolist()
-    assert sum(error > 0.1 for error in errors) <= 2
+    assert (decoding_errors(folder, fused.result()["sequences"]) > 0.1).sum() <= 2
