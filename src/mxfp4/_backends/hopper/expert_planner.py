@@ -25,7 +25,6 @@ from mxfp4._backends.hopper.expert_plans import (
 )
 from mxfp4._backends.hopper.plans import MOST_WARPGROUPS, WARPGROUP_FEATURES, SplitKPlan
 from mxfp4._backends.nvidia.expert_operands import pick_slots
-from mxfp4._backends.nvidia.launches import WARP
 from mxfp4._backends.nvidia.sorted_experts import suits_sorting
 from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, K_BLOCK
 from mxfp4._core.integers import ceil_div, next_power_of_two, round_up
@@ -89,7 +88,7 @@ def _unsorted(call: Call, sms: int) -> Iterator[UnsortedPlan]:
 def shared_slots_plan(call: Call, sms: int) -> SharedSlotsPlan | None:
     """The first product can have no clusters, so it takes a second slot if that fills more SMs."""
     tokens, top_k = picks_bucket(call.tokens, call.top_k)
-    if not call.second or tokens > _MOST_SHARING_TOKENS or top_k > WARP:
+    if not call.second or tokens > _MOST_SHARING_TOKENS:
         return None
     gate_up, down = call.products
     ctas = tokens * ceil_div(gate_up.n, WARPGROUP_FEATURES)

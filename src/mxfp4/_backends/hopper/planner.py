@@ -169,10 +169,7 @@ def _budgeted_plans(value_bytes: int, n: int, k: int, sms: int) -> dict[int, lis
             by_kernel[key] = min(time_of(plan), by_kernel.get(key, math.inf))
         if by_kernel:
             times.append(by_kernel)
-    budget = KERNEL_BUDGET - _STAGING_KERNELS - len(_SMALL_BUCKETS)
-    kept = within_budget(times, budget)
-    if any(isinstance(key, StreamKPlan) for key in kept):  # which needs clear_counts too
-        kept = within_budget(times, budget - 1)
+    kept = within_budget(times, KERNEL_BUDGET - _STAGING_KERNELS - len(_SMALL_BUCKETS))
     return {m: [p for p in plans if p.kernel_key(k) in kept] for m, plans in offered.items()}
 
 

@@ -14,11 +14,11 @@ from mxfp4._backends.nvidia.launches import (
     SM_REGISTERS,
     WARP,
     dense_epilogue_macros,
-    input_macros,
     operand_macros,
 )
 from mxfp4._backends.nvidia.operands import STAGED, Members, Schedule, gemm_operands
 from mxfp4._backends.nvidia.staging import (
+    FLAG_BYTES,
     FRAGMENT_BYTES,
     FRAGMENT_TOKENS,
     K_BLOCK,
@@ -40,7 +40,7 @@ _WEIGHT_TABLE_BYTES = 16
 _WEIGHT_TABLES_BYTES = 256 * _WEIGHT_TABLE_BYTES
 _K_BLOCK_SCALE_BYTES = 64
 _BARRIER_BYTES = 8
-_SUM_BYTES = _COUNT_BYTES = 4
+_SUM_BYTES = 4
 
 _RASTER_GROUP_TILES = 8
 _MOST_PERSISTENT_STAGES = 8
@@ -360,12 +360,10 @@ class StreamKPlan(PersistentPlan):
 
     def program(self, gemm: Gemm, next_tile_tokens: int = 0) -> Program:
         ctas = self.most_blocks
-        (staging, product), scratch = self._program(gemm, next_tile_tokens, ctas, stream_ctas=ctas)
-        macros = {"features": self.features, "cores": self.tiles.cores(gemm), **input_macros(gemm)}
-        kernel = CudaKernel.of("clear_counts", stream_ctas=ctas, **macros)
-        clear = Launch(kernel, staging.arguments, threads=WARP)
-        handed_bytes = ctas * (self.tokens * self.features * _SUM_BYTES + _COUNT_BYTES)
-        return Program((staging, clear, product), {STAGED: scratch[STAGED] + handed_bytes})
+        launches, scratch = self._program(gemm, next_tile_tokens, ctas, stream_ctas=ctas)
+        warp_bytes = self.tokens * WARP_TILE * _SUM_BYTES + FLAG_BYTES
+        handed_bytes = ctas * self.features // WARP_TILE * warp_bytes
+        return Program(launches, {STAGED: scratch[STAGED] + handed_bytes})
 
 
 TiledPlan = SplitKPlan | PersistentPlan

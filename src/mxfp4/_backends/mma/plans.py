@@ -17,11 +17,9 @@ from mxfp4._backends.nvidia.launches import (
 )
 from mxfp4._backends.nvidia.operands import Members
 from mxfp4._backends.nvidia.sorted_experts import COLUMN_FEATURES, SortedLaunches
-from mxfp4._backends.nvidia.staging import FRAGMENT_BYTES, K_BLOCK
+from mxfp4._backends.nvidia.staging import FLAG_BYTES, FRAGMENT_BYTES, K_BLOCK
 from mxfp4._core.integers import ceil_div, round_up
 from mxfp4._runtime.program import Launch, Program
-
-_FLAG_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class TiledPlan:
         warps, scratch = schedule.sharing_ctas * tiling.warps, {}
         if warps:
             warp_bytes = ceil_div(tiling.warp_fragments, tiling.teams) * FRAGMENT_BYTES
-            scratch = {"flags": warps * _FLAG_BYTES, "partials": warps * warp_bytes}
+            scratch = {"flags": warps * FLAG_BYTES, "partials": warps * warp_bytes}
         arguments = {
             **operands,
             "hand_over": {name: name for name in scratch} or None,

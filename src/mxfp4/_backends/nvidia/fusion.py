@@ -55,9 +55,7 @@ def chained(first: Program, second: Program, tile_tokens: int) -> Program:
     def writing_tiles(launch: Launch) -> Launch:
         return launch._replace(arguments=_replaced(launch.arguments, "out", gated))
 
-    def reading_tiles(launch: Launch) -> Launch:
-        arguments = renamed(launch.arguments, names)
-        return launch._replace(arguments=_replaced(arguments, "prefetches_weights", 0))
-
-    launches = *map(writing_tiles, first.launches), *map(reading_tiles, second.launches[1:])
+    _, product = second.launches
+    arguments = _replaced(renamed(product.arguments, names), "prefetches_weights", 0)
+    launches = *map(writing_tiles, first.launches), product._replace(arguments=arguments)
     return Program(launches, first.scratch | scratch)

@@ -9,9 +9,9 @@
 // warpgroup gives most of its registers to the other two. Operands that the FP8 rescale cannot hold
 // leave non-finite sums, which repair.cuh mends before the epilogue.
 #include "epilogue/dense.cuh"
+#include "epilogue/hand_over.cuh"
 #include "persistent/consumer.cuh"
 #include "persistent/exchange.cuh"
-#include "persistent/hand_over.cuh"
 #include "persistent/repair.cuh"
 
 constexpr int kTokens = TOKENS;
@@ -73,17 +73,17 @@ inline void store_tile(const DenseEpilogue& epilogue, const float4 (&sums)[kFrag
 }
 
 // Returns whether the sums are now the tile's totals. If not, a later CTA will finish the tile.
-inline bool join_stream(const Operands& operands, const Tile& tile, u32 warp_tile_in_cta,
+// They pass through scratch memory, after scratch.cuh's:
+//
+//     | parked sums of CTA 0, 1, ... | handed sums of CTA 0, 1, ... | flags of CTA 0, 1, ...
+inline bool join_stream(const Operands& operands, const Tile& tile, u32 warp,
                         float4 (&sums)[kFragments]) {
-  const HandOver hand_over(operands, kTokens, STREAM_CTAS);
-  if (!tile.ends_k()) return hand_over.give(warp_tile_in_cta, sums), false;
-  const Scheduler scheduler(operands);
-#pragma unroll 1
-  for (int cta = blockIdx.x - 1, missing = tile.first_k_block / kSplitGrain; missing > 0; --cta) {
-    const int grains = scheduler.stretch_start(cta + 1) - scheduler.stretch_start(cta);
-    if (grains > 0) hand_over.take(cta, warp_tile_in_cta, sums);
-    missing -= grains;
-  }
+  constexpr int kAllSums = STREAM_CTAS * kConsumerThreads * kFragments;
+  float4* handed =
+      reinterpret_cast<float4*>(parking_space(operands, kTokens)) + kRescalesWeights * kAllSums;
+  const HandOver hand_over{reinterpret_cast<u64*>(handed + kAllSums), handed};
+  if (!tile.ends_k()) return hand_over.give<kCtaWarpTiles>(blockIdx.x, warp, sums), false;
+  hand_over.take<kCtaWarpTiles>(Scheduler(operands).first_cta_of(tile), blockIdx.x, warp, sums);
   return true;
 }
 

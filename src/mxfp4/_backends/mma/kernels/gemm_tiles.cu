@@ -6,7 +6,7 @@
 //     tiles:  | 0 | 1 | 2 | 3            | 4            |
 //     CTAs:   | 0 | 1 | 2 | 3       | 4       | 5       |
 #include "epilogue/dense.cuh"
-#include "tile/hand_over.cuh"
+#include "epilogue/hand_over.cuh"
 #include "tile/repair.cuh"
 
 struct TiledOperands {
@@ -70,9 +70,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, CTAS_PER_SM)
 
     Totals totals(warp, sums);
     if (end < kNumKBlocks) {
-      call.hand_over.give(cta, warp, totals);
+      if (totals.has(0)) call.hand_over.give<kWarps>(cta, warp.index, totals.values);
     } else {
-      if (first > 0) call.hand_over.take(cta - ceil_div<u32>(first, call.share), cta, warp, totals);
+      if (first > 0 && totals.has(0)) {
+        const u32 first_cta = cta - ceil_div<u32>(first, call.share);
+        call.hand_over.take<kWarps>(first_cta, cta, warp.index, totals.values);
+      }
       if constexpr (kRescales) repair(totals, call.product, warp_tile, tile.first_token);
       totals.store([&](u32 i) {
         return DenseEpilogue(operands, warp_tile + i, tile.first_token, end_token);

@@ -63,10 +63,13 @@ class TileScheduler {
     return tile;
   }
 
-  // Where a CTA's stretch begins, in grains from the first tile that is not whole.
-  u32 stretch_start(u32 cta) const {
-    const u32 grains = (schedule_.token_tiles * kColumns - schedule_.whole_tiles) * kGrains;
-    return cta * grains / (kStreams ? STREAM_CTAS : 1);
+  // With stream-K, the CTA that has the start of this piece's tile.
+  u32 first_cta_of(const Tile& piece) const {
+    u32 cta = blockIdx.x;
+    const u32 tile_start = stretch_start(cta) - piece.first_k_block / kSplitGrain;
+#pragma unroll 1
+    while (stretch_start(cta) > tile_start) --cta;
+    return cta;
   }
 
  private:
@@ -74,6 +77,13 @@ class TileScheduler {
   static constexpr u32 kRasterGroupTiles = 8, kGroupOutputTiles = kRasterGroupTiles * kColumns;
   // With this bit, the rest of `work_index_` is the grain at which the CTA's last piece began.
   static constexpr u32 kInStretch = 1u << 31;
+
+  // In grains from the first tile that is not whole. Only the last CTAs can be left with nothing.
+  u32 stretch_start(u32 cta) const {
+    constexpr u32 kCtas = kStreams ? STREAM_CTAS : 1;
+    const u32 grains = (schedule_.token_tiles * kColumns - schedule_.whole_tiles) * kGrains;
+    return min(cta * max(grains, kCtas) / kCtas, grains);
+  }
 
   Tile next_of_stream() {
     u32 index = work_index_, first_grain = 0, end_grain = kGrains;

@@ -1,22 +1,22 @@
-// Passes partial sums from the CTAs that start a tile to the one that ends it, through scratch
-// memory. Each warp deals only with the same warp of the others.
+// Stream-K's reduction. It passes partial sums from the CTAs that start a tile to the one that ends
+// it, through scratch memory. Each warp deals only with the same warp of the others.
 //
 // Clearing flags beforehand would take a launch. So a raised flag is a 64-bit number that depends
 // on its address, and its reader lowers it again, which leaves none behind for a later call.
 #pragma once
 
-#include "tile/totals.cuh"
+#include "ptx/mma.cuh"
 
 struct HandOver {
-  u64* flags;        // for each warp of each CTA that shares tiles
-  float4* partials;  // Totals::kCount fragments for each of those
+  u64* flags;        // for each of the kWarps warps of each CTA that shares tiles
+  float4* partials;  // kCount fragments for each of those
 
-  void give(u32 cta, Warp warp, const Totals& totals) const {
-    if (!totals.has(0)) return;
+  template <int kWarps, int kCount>
+  void give(u32 cta, u32 warp, const float4 (&sums)[kCount]) const {
 #pragma unroll
-    for (int i = 0; i < Totals::kCount; ++i) __stcg(partial(cta, warp, i), totals.values[i]);
+    for (int i = 0; i < kCount; ++i) __stcg(partial<kCount>(cta * kWarps + warp, i), sums[i]);
     __syncwarp();
-    u64* flag = flags + cta * kWarps + warp.index;
+    u64* flag = flags + cta * kWarps + warp;
     if (lane_index() == 0) {
       asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(flag), "l"(raised(flag)) : "memory");
     }
@@ -24,25 +24,26 @@ struct HandOver {
 
   // Adds those of some earlier CTAs, in order. They were started first, and give before they take,
   // so the wait ends even if the grid is not all resident.
-  void take(u32 first_cta, u32 end_cta, Warp warp, Totals& totals) const {
-    if (!totals.has(0)) return;
+  template <int kWarps, int kCount>
+  void take(u32 first_cta, u32 end_cta, u32 warp, float4 (&sums)[kCount]) const {
     for (u32 cta = first_cta + lane_index(); cta < end_cta; cta += kWarpSize) {
-      u64 *flag = flags + cta * kWarps + warp.index, seen;
+      u64 *flag = flags + cta * kWarps + warp, seen;
       do {
         asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
       } while (seen != raised(flag));
       __stcg(flag, u64(0));
     }
     __syncwarp();
-    constexpr int kCtasInFlight = Totals::kCount <= 4 ? 3 : 1;
+    constexpr int kCtasInFlight = kCount <= 4 ? 3 : 1;
 #pragma unroll 1
     for (u32 cta = first_cta; cta < end_cta; cta += kCtasInFlight) {
 #pragma unroll
       for (int next = 0; next < kCtasInFlight; ++next) {
 #pragma unroll
-        for (int i = 0; i < Totals::kCount; ++i) {
+        for (int i = 0; i < kCount; ++i) {
           const bool exists = next == 0 || cta + next < end_cta;
-          add_to(totals.values[i], exists ? __ldcg(partial(cta + next, warp, i)) : float4{});
+          const float4* from = partial<kCount>((cta + next) * kWarps + warp, i);
+          add_to(sums[i], exists ? __ldcg(from) : float4{});
         }
       }
     }
@@ -52,8 +53,8 @@ struct HandOver {
   // The constant is arbitrary, but for its top bits, which no address or count has.
   static u64 raised(const u64* flag) { return 0xFFA5C3D29E3779B9 ^ reinterpret_cast<u64>(flag); }
 
-  float4* partial(u32 cta, Warp warp, int i) const {
-    return partials + (cta * kWarps + warp.index) * (Totals::kCount * kWarpSize) + lane_index() +
-           i * kWarpSize;
+  template <int kCount>
+  float4* partial(u32 giver, int i) const {
+    return partials + giver * (kCount * kWarpSize) + lane_index() + i * kWarpSize;
   }
 };
