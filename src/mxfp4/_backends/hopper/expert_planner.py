@@ -87,7 +87,7 @@ def _unsorted(call: Call, sms: int) -> Iterator[UnsortedPlan]:
 
 def shared_slots_plan(call: Call, sms: int) -> SharedSlotsPlan | None:
     """The first product can have no clusters, so it takes a second slot if that fills more SMs."""
-    tokens, top_k = picks_bucket(call.tokens, call.top_k)
+    tokens, _ = picks_bucket(call.tokens, call.top_k)
     if not call.second or tokens > _MOST_SHARING_TOKENS:
         return None
     gate_up, down = call.products

@@ -26,11 +26,13 @@ struct HandOver {
   // so the wait ends even if the grid is not all resident.
   template <int kWarps, int kCount>
   void take(u32 first_cta, u32 end_cta, u32 warp, float4 (&sums)[kCount]) const {
-    for (u32 cta = first_cta + lane_index(); cta < end_cta; cta += kWarpSize) {
-      u64 *flag = flags + cta * kWarps + warp, seen;
+    // The lanes keep together, or ptxas would give up its uniform registers and spill.
+#pragma unroll 1
+    for (u32 cta = first_cta; cta < end_cta; cta += kWarpSize) {
+      u64 *flag = flags + min(cta + lane_index(), end_cta - 1) * kWarps + warp, seen;
       do {
         asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(seen) : "l"(flag) : "memory");
-      } while (seen != raised(flag));
+      } while (__any_sync(kAllLanes, seen != raised(flag)));
       __stcg(flag, u64(0));
     }
     __syncwarp();
@@ -55,6 +57,6 @@ struct HandOver {
 
   template <int kCount>
   float4* partial(u32 giver, int i) const {
-    return partials + giver * (kCount * kWarpSize) + lane_index() + i * kWarpSize;
+    return partials + u64(giver) * (kCount * kWarpSize) + lane_index() + i * kWarpSize;
   }
 };
