@@ -6,7 +6,7 @@ A back end takes an unbroken run of these steps round the product. Where torch h
 after it, the back end writes float32, so that the result is still rounded only once.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -61,15 +61,16 @@ def without_gate(gemm: Gemm) -> Gemm:
     return _with_float32_output(gemm, glu=None, bias_is_halves=False, weight_is_halves=False)
 
 
-def shares(call: Call) -> list[Call]:
+def shares(call: Call) -> Iterator[Call]:
     """What a back end might take of a call, best first. Nothing can come between two products."""
+    yield call
     if call.second or call.first.is_backward:
-        return [call]
+        return
     # In torch the rotation costs most, then the gate, then the norm.
     gemms = [call.first]
     for drop in _without_residual, _without_norm, without_gate, _without_rotation, _without_int8:
         gemms += [drop(gemm) for gemm in gemms]
-    return [call, *(replace(call, first=gemm) for gemm in list(dict.fromkeys(gemms))[1:])]
+    yield from (replace(call, first=gemm) for gemm in list(dict.fromkeys(gemms))[1:])
 
 
 def completed(call: Call, share: Call, run: Run) -> Run:

@@ -80,7 +80,9 @@ def unfused_piece_tokens(experts: ExpertWeights, top_k: int) -> int:
 def _backends_for(call: Call, name: str | None) -> list[Backend]:
     """A back end moves to the front if it was measured to beat the usual first choice."""
     backends = candidates(name, call.device)
-    found = ((b, dispatch.find(b, as_seen_by(b, call))) for b in backends if name is None)
+    if name or not dispatch.has_records():
+        return backends
+    found = ((b, dispatch.find(b, as_seen_by(b, call))) for b in backends)
     times = {backend: tuned.record.microseconds for backend, tuned in found if tuned}
     if times and next(b for b in backends if _is_offered(b, as_seen_by(b, call))) in times:
         fastest = min(times, key=times.__getitem__)
@@ -92,8 +94,9 @@ def first_choice(call: Call, name: str | None = None) -> Choice:
     """What `prepare` will take, unless a build fails."""
 
     def choose(backend: Backend) -> Choice | None:
-        plan = next(dispatch.plans(backend, seen := as_seen_by(backend, call)), None)
-        return None if plan is None else Choice(backend, seen, plan)
+        shares = composition.shares(parts_for(backend, call)[0])
+        choices = (Choice(backend, s, plan) for s in shares for plan in dispatch.plans(backend, s))
+        return next(choices, None)
 
     return first_able(_backends_for(call, name), choose, name)
 
@@ -103,8 +106,8 @@ def first_choices(call: Call) -> list[Choice]:
     choices = [first_choice(link) for link in call.links]
     if len(parts := parts_for(choices[0].backend, call)) > 1:
         return [first_choice(part) for part in parts]
-    if call.is_chain and _is_offered(backend := choices[0].backend, call):
-        return [Choice(backend, call, next(backend.plans(call)))]
+    if call.is_chain and (plan := next((backend := choices[0].backend).plans(call), None)):
+        return [Choice(backend, call, plan)]
     return choices
 
 

@@ -52,6 +52,10 @@ def _records(path: Path) -> file.Records:
     return records
 
 
+def has_records() -> bool:
+    return bool(_records(file.location()))
+
+
 def find(backend: Backend, call: Call) -> Tuned | None:
     """The plan that was tuned for this batch, or else for the nearest in its bucket."""
     path = file.location()
