@@ -51,7 +51,13 @@ def test_each_target_builds_what_it_chooses(target):
 
 @pytest.mark.parametrize(
     ("target", "mode", "m", "launches"),
-    [("sm_86", "unquantized", 3, 1), ("sm_89", "fp8", 200, 2), ("sm_120", "mxfp4", 200, 2)],
+    [
+        ("sm_86", "unquantized", 3, 1),
+        ("sm_89", "fp8", 3, 1),
+        ("sm_120", "mxfp4", 3, 1),
+        ("sm_89", "fp8", 200, 2),
+        ("sm_120", "mxfp4", 200, 2),
+    ],
 )
 def test_a_norm_a_gate_and_a_residual_add_no_launch(target, mode, m, launches):
     backend, gemm = for_target(target), Gemm.dense(m, 4096, 2880, GPU, activations=mode)

@@ -16,6 +16,7 @@ from mxfp4._backends.mma.tiling import Tiling
 from mxfp4._backends.nvidia import sorted_experts
 from mxfp4._core.experts import ExpertWeights, Stack
 from mxfp4._core.gates import SwiGLU
+from mxfp4._core.rotation import HADAMARD
 from tests.backends.fused import expected_of, fused, operands_for
 from tests.backends.mma import as_if
 from tests.support import (
@@ -153,6 +154,39 @@ def test_a_norm_a_gate_and_a_residual_on_ragged_shapes(tiling, dtype, mode):
         assert_right(result, expected_of(call, operands), 3 * TOLERANCES[mode])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "mode", "rotation", "gain_dtype"),
+    [
+        (BF16, "unquantized", None, BF16),
+        (BF16, "unquantized", None, torch.float32),
+        (FP16, "unquantized", None, FP16),
+        (BF16, "unquantized", HADAMARD, None),
+        (BF16, "fp8", None, None),
+        (BF16, "fp8", None, BF16),
+        (BF16, "mxfp4", None, None),
+        (FP16, "mxfp4", None, None),
+        (BF16, "mxfp4", HADAMARD, BF16),
+        (FP16, "fp8", HADAMARD, None),
+    ],
+)
+@pytest.mark.parametrize(
+    "tiling", [Tiling(4, 1, 1, 8, 2, 4), Tiling(8, 2, 2, 2, 3, 4)], ids=name_of
+)
+def test_the_main_loop_prepares_ragged_rows_itself(tiling, dtype, mode, rotation, gain_dtype):
+    m, n = tiling.tokens - 1, 4 * tiling.features + 5
+    call = dense(m, n, 2208, dtype, mode, rotation=rotation, out_dtype=dtype)
+    if gain_dtype:
+        call = Call(fused(call.first, "norm gate residual", gain_dtype))
+    operands = operands_for(call, is_wide=True)
+    if not gain_dtype:
+        operands["x"] = with_outliers(MMA.randn(m, 2208, dtype=dtype))
+    expected = expected_of(call, operands)
+    for wave in WAVES[2:]:
+        plan = TiledPlan(tiling, *wave, has_late_rows=True)
+        assert len(BACKEND.kernels(call, plan)) == 1
+        assert_right(runner(plan, call)(list(operands.values())), expected, 3 * TOLERANCES[mode])
+
+
 @pytest.mark.parametrize("mode", ["fp8", "mxfp4"])
 def test_an_h100s_own_fp8_instruction_has_the_layout_of_the_model(mode):
     if chips.architecture_of(GPU) != "sm_90":
@@ -270,11 +304,11 @@ def test_each_tiling_of_sorted_experts_on_ragged_groups(tiling, width_step, dtyp
     assert_experts_right(SortedPlan(tiling, tiling, width_step), experts(131, 3, dtype, mode))
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("dtype", "mode"), [*INPUTS, (FP16, "fp8")])
 @pytest.mark.parametrize("top_k", [1, 3])
 @pytest.mark.parametrize("tiling", expert_planner.UNSORTED_TILINGS, ids=name_of)
-def test_each_tiling_of_unsorted_experts_on_ragged_shapes(tiling, top_k, dtype):
-    assert_experts_right(UnsortedPlan(tiling, tiling), experts(3, top_k, dtype, "unquantized"))
+def test_each_tiling_of_unsorted_experts_on_ragged_shapes(tiling, top_k, dtype, mode):
+    assert_experts_right(UnsortedPlan(tiling, tiling), experts(3, top_k, dtype, mode))
 
 
 @pytest.mark.parametrize("team_warps", [2, 8])

@@ -105,6 +105,24 @@ def test_batches_take_the_narrowest_cores_that_keep_the_contract(target, mode, o
         assert next(backend.plans(experts(500, 2, BF16, mode))).first.bits == bits
 
 
+@pytest.mark.parametrize("mode", ["fp8", "mxfp4"])
+@pytest.mark.parametrize(
+    ("target", "m", "dtype", "launches"),
+    [
+        ("sm_80", 1, BF16, 1),
+        ("sm_89", 4, torch.float16, 1),
+        ("sm_80", 8, BF16, 2),
+        ("sm_89", 9, BF16, 2),
+        ("sm_89", 1, torch.float32, 2),
+    ],
+)
+def test_few_tokens_are_staged_only_if_every_cta_would_round_too_much(
+    target, m, dtype, launches, mode
+):
+    backend, call = Mma(target), dense(m, 6144, 4096, dtype, mode)
+    assert len(backend.kernels(call, next(backend.plans(call)))) == launches
+
+
 @pytest.mark.parametrize("m", [1, 3, 17, 25, 33, 130, 1030])
 def test_batches_in_a_bucket_are_offered_the_same_plans(m):
     backend = Mma("sm_80")

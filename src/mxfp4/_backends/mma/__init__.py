@@ -21,6 +21,7 @@ from mxfp4._runtime.program import Program
 # Each kind of team, with tiles that are whole, split evenly and split unevenly.
 _TRIALS: dict[str, tuple[Plan, tuple[int, int, int]]] = {
     "teams of one warp": (TiledPlan(Tiling(4, 2, 1, 8, 3, 1), 8, 2), (3, 100, 4128)),
+    "rows with no staging": (TiledPlan(Tiling(4, 2, 1, 8, 3, 1), 8, 2, True), (3, 100, 4128)),
     "teams of several warps": (TiledPlan(Tiling(32, 2, 2, 2, 3, 1), 4, 4), (70, 77, 1696)),
     "one wide team": (TiledPlan(Tiling(96, 2, 8, 1, 2, 1), 4, 4), (270, 296, 608)),
     "the exact kernel": (ExactPlan(32, 2, 4), (45, 70, 1184)),

@@ -4,8 +4,11 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
+from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.mma.chips import Chip
-from mxfp4._backends.mma.tiling import Schedule, Tiling
+from mxfp4._backends.mma.tiling import LEAST_TILE_TOKENS, Schedule, Tiling
 from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, K_BLOCK, WARP_TILE
 from mxfp4._core.integers import ceil_div
 
@@ -14,6 +17,9 @@ _WEIGHT_BYTES = 17 / 32
 _FRAGMENT_MULTIPLY_ADDS = WARP_TILE * FRAGMENT_TOKENS * K_BLOCK
 # By the activations' bits, the instructions that ready the weights, as a share of the other cores'.
 _BLOCK_SCALED_DECODING = {8: 0.5, 4: 0.1}
+# What each step of tile/late_rows.cuh adds to `copied_row`, and the cycles that it saves.
+_LATE_ROUNDING, _LATE_ROTATION, _LATE_NORM, _LATE_GAIN = 30, 45, 45, 12
+_STAGING_LAUNCH = 1500
 
 
 class Costs(NamedTuple):
@@ -85,6 +91,20 @@ def _in_turn(tiling: Tiling, ctas: int, k_blocks: int, chip: Chip, costs: Costs)
 
 def reading_cycles(weights: float, chip: Chip, costs: Costs = COSTS) -> float:
     return weights * _WEIGHT_BYTES / chip.bytes_per_cycle * costs.weight_byte
+
+
+def late_costs(gemm: Gemm, tokens: int) -> Costs:
+    """For a plan whose main loop prepares so many rows. `COSTS` leave out the staging launch."""
+    norm = gemm.prologue.norm
+    cycles = _LATE_ROUNDING * (gemm.x.format != "unquantized")
+    cycles += _LATE_ROTATION * (gemm.prologue.rotation is not None)
+    if norm:
+        scales_sums = not cycles and gemm.x.dtype == norm.gain_dtype == torch.bfloat16
+        cycles += _LATE_GAIN if scales_sums else _LATE_NORM
+    live = min(1, tokens / LEAST_TILE_TOKENS)
+    return COSTS._replace(
+        launch=COSTS.launch - _STAGING_LAUNCH, copied_row=COSTS.copied_row + live * cycles
+    )
 
 
 def estimate(

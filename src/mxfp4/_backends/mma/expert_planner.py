@@ -11,7 +11,7 @@ from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.mma.chips import Chip
 from mxfp4._backends.mma.costs import COSTS, estimate, reading_cycles
 from mxfp4._backends.mma.plans import SortedPlan, UnsortedPlan
-from mxfp4._backends.mma.rows import least_bits, needs_staging
+from mxfp4._backends.mma.rows import are_plain, can_be_late, least_bits
 from mxfp4._backends.mma.tiling import Schedule, Tiling
 from mxfp4._backends.nvidia.expert_operands import pick_slots
 from mxfp4._backends.nvidia.sorted_experts import suits_sorting
@@ -53,7 +53,7 @@ def _by_cost(
 
 
 def _unsorted(call: Call, picks: int, chip: Chip) -> Iterator[UnsortedPlan]:
-    if picks > FEW_PICKS or any(map(needs_staging, call.products)):
+    if picks > FEW_PICKS or not all(are_plain(g) or can_be_late(g) for g in call.products):
         return
     choices = [_by_cost(UNSORTED_TILINGS, call.first, picks, call.first.k, chip)]
     if down := call.second:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from mxfp4._backends.gemm import Gemm
 from mxfp4._backends.mma.chips import Chip
-from mxfp4._backends.mma.costs import estimate
+from mxfp4._backends.mma.costs import COSTS, Costs, estimate, late_costs
 from mxfp4._backends.mma.plans import ExactPlan, TiledPlan
-from mxfp4._backends.mma.rows import least_bits
-from mxfp4._backends.mma.tiling import Tiling
+from mxfp4._backends.mma.rows import can_be_late, least_bits
+from mxfp4._backends.mma.tiling import LEAST_TILE_TOKENS, Tiling
 from mxfp4._backends.nvidia import buckets
 from mxfp4._backends.nvidia.exact import suits_16_bit_tiles
 from mxfp4._backends.nvidia.fusion import can_fuse
@@ -54,7 +55,7 @@ TILINGS = (
     Tiling(112, 2, 8, 1, 2, 1),
 )
 _MOST_SPLITS = (1, 2, 3, 4, 8)
-_SMALLEST_BUCKET, _FINE_BUCKETS_END = 4, 32
+_SMALLEST_BUCKET, _FINE_BUCKETS_END = 2, 32
 _MOST_SHORT_TILES = 4  # of tokens, for all but the tallest tilings
 _LEAST_TALL_TOKENS = 64
 _MOST_8_BIT_TOKENS = 80  # more can spill
@@ -65,7 +66,9 @@ _LONGEST_FLOAT32_OUTPUT_K = 1 << 14
 def planning_bucket(m: int) -> int:
     if m > _FINE_BUCKETS_END:
         return buckets.planning_bucket(m)
-    return _SMALLEST_BUCKET if m <= _SMALLEST_BUCKET else round_up(m, FRAGMENT_TOKENS)
+    if m <= LEAST_TILE_TOKENS:
+        return round_up(m, _SMALLEST_BUCKET)
+    return round_up(m, FRAGMENT_TOKENS)
 
 
 def tuning_bucket(m: int) -> int:
@@ -81,7 +84,7 @@ def narrow_tilings(bits: int, chip: Chip) -> list[Tiling]:
 
 def candidates(m: int, n: int, k: int, bits: int, chip: Chip) -> list[TiledPlan]:
     """They are the same throughout a tuning bucket."""
-    m, plans = tuning_bucket(m), dict[Hashable, TiledPlan]()
+    m, plans = max(tuning_bucket(m), LEAST_TILE_TOKENS), dict[Hashable, TiledPlan]()
     least = m if m < _FINE_BUCKETS_END else min(m // _MOST_SHORT_TILES, _LEAST_TALL_TOKENS)
     for tiling in *narrow_tilings(bits, chip), *TILINGS:
         if max(least, min(m, 2 * FRAGMENT_TOKENS)) <= tiling.tokens <= m and tiling.fits(chip):
@@ -92,11 +95,19 @@ def candidates(m: int, n: int, k: int, bits: int, chip: Chip) -> list[TiledPlan]
 
 
 @functools.lru_cache(maxsize=8192)
-def _ranked_tiled(m: int, n: int, k: int, bits: int, chip: Chip) -> list[TiledPlan]:
-    def cycles(plan: TiledPlan) -> float:
-        return estimate(plan.tiling, plan.schedule(m, n, k), n, k, chip)
+def _ranked_tiled(
+    m: int, n: int, k: int, bits: int, chip: Chip, late: Costs | None
+) -> list[TiledPlan]:
+    """With `late` costs, each plan is also offered with no staging launch."""
+    plans = candidates(m, n, k, bits, chip)
+    if late:
+        plans += [replace(plan, has_late_rows=True) for plan in plans]
 
-    return sorted(candidates(m, n, k, bits, chip), key=cycles)
+    def cycles(plan: TiledPlan) -> float:
+        costs = late if late and plan.has_late_rows else COSTS
+        return estimate(plan.tiling, plan.schedule(m, n, k), n, k, chip, costs)
+
+    return sorted(plans, key=cycles)
 
 
 def suits_tiles(gemm: Gemm) -> bool:
@@ -108,9 +119,11 @@ def ranked(gemm: Gemm, chip: Chip) -> Iterator[TiledPlan | ExactPlan]:
         return
     sizes = planning_bucket(gemm.m), gemm.n, gemm.k
     if suits_tiles(gemm):
-        for plan in _ranked_tiled(*sizes, least_bits(gemm, chip), chip):
-            shared_bytes = plan.tiling.shared_bytes(chip) + plan.tiling.norm_bytes(gemm)
-            if shared_bytes <= chip.kernels.most_shared_bytes:
+        may_be_late = gemm.m <= FRAGMENT_TOKENS and can_be_late(gemm)
+        late = late_costs(gemm, sizes[0]) if may_be_late else None
+        for plan in _ranked_tiled(*sizes, least_bits(gemm, chip), chip, late):
+            norm_bytes = plan.has_late_rows * plan.tiling.norm_bytes(gemm)
+            if plan.tiling.shared_bytes(chip) + norm_bytes <= chip.kernels.most_shared_bytes:
                 yield plan
     if ExactPlan.suits(gemm):
         yield ExactPlan.for_sizes(*sizes, chip.sms)

@@ -15,7 +15,7 @@ from mxfp4._backends.nvidia.launches import (
     operand_macros,
     with_output,
 )
-from mxfp4._backends.nvidia.operands import Members
+from mxfp4._backends.nvidia.operands import Members, gemm_operands
 from mxfp4._backends.nvidia.sorted_experts import COLUMN_FEATURES, SortedLaunches
 from mxfp4._backends.nvidia.staging import FLAG_BYTES, FRAGMENT_BYTES, K_BLOCK
 from mxfp4._core.integers import ceil_div, round_up
@@ -35,6 +35,7 @@ class TiledPlan:
     tiling: Tiling
     wave: int  # the CTAs among which the last tiles are shared
     most_splits: int  # of such a tile along K
+    has_late_rows: bool = False  # whether the main loop does a staging kernel's work
 
     def schedule(self, m: int, n: int, k: int) -> Schedule:
         tiling, k_blocks = self.tiling, ceil_div(k, K_BLOCK)
@@ -52,8 +53,11 @@ class TiledPlan:
 
     def program(self, call: Call, chip: Chip) -> Program:
         gemm, tiling = call.first, self.tiling
-        is_staged, schedule = rows.needs_staging(gemm), self.schedule(gemm.m, gemm.n, gemm.k)
-        staging, operands = rows.dense_staging(gemm, tiling.bits, chip)
+        is_staged = not (self.has_late_rows or rows.are_plain(gemm))
+        staging, operands = Program((), {}), {"product": gemm_operands(gemm), "staged": None}
+        if is_staged:
+            staging, operands = rows.dense_staging(gemm, tiling.bits, chip)
+        schedule = self.schedule(gemm.m, gemm.n, gemm.k)
         warps, scratch = schedule.sharing_ctas * tiling.warps, {}
         if warps:
             warp_bytes = ceil_div(tiling.warp_fragments, tiling.teams) * FRAGMENT_BYTES

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
-from mxfp4._backends.gemm import Gemm
+from mxfp4._backends.gemm import Gemm, Prologue
 from mxfp4._backends.mma.chips import Chip
 from mxfp4._backends.nvidia.exact import has_exact_output
 from mxfp4._backends.nvidia.expert_operands import STAGED_VALUES, TOKEN_SCALES
 from mxfp4._backends.nvidia.operands import Members, activations, gemm_operands
 from mxfp4._backends.nvidia.sorted_experts import LONGEST_K, stage_picks
-from mxfp4._backends.nvidia.staging import FRAGMENT_TOKENS, K_BLOCK, TOKEN_SCALE_BYTES, Tiles
+from mxfp4._backends.nvidia.staging import K_BLOCK, TOKEN_SCALE_BYTES, Tiles
 from mxfp4._core.integers import round_up
 from mxfp4._runtime.program import Program
 
@@ -30,12 +30,14 @@ def tiles(bits: int, tokens: int = 1) -> Tiles:
     return (Tiles if bits == 8 else _CodeRows)(1, tokens, per_token_scales=bits == 8)
 
 
-def needs_staging(gemm: Gemm) -> bool:
-    if norm := gemm.prologue.norm:  # which late_norm.cuh may take
-        is_bf16 = gemm.x.dtype == norm.gain_dtype == torch.bfloat16
-        if not is_bf16 or gemm.m > FRAGMENT_TOKENS:
-            return True
-    return gemm.x.format != "unquantized" or gemm.prologue.rotation is not None
+def are_plain(gemm: Gemm) -> bool:
+    """Whether x is multiplied as it is."""
+    return gemm.x.format == "unquantized" and gemm.prologue == Prologue()
+
+
+def can_be_late(gemm: Gemm) -> bool:
+    """Whether tile/late_rows.cuh can take the place of a staging kernel."""
+    return not are_plain(gemm) and gemm.x.dtype in (torch.bfloat16, torch.float16)
 
 
 def least_bits(gemm: Gemm, chip: Chip) -> int:
@@ -50,9 +52,7 @@ def least_bits(gemm: Gemm, chip: Chip) -> int:
 
 
 def dense_staging(gemm: Gemm, bits: int, chip: Chip) -> tuple[Program, Members]:
-    """Any launch before gemm_tiles, and the members of TiledOperands that go with it."""
-    if not needs_staging(gemm):
-        return Program((), {}), {"product": gemm_operands(gemm), "staged": None}
+    """The launch before gemm_tiles, and the members of TiledOperands that go with it."""
     if bits == 16:
         program = tiles(bits).program(chip.kernels, gemm)
         return program, {"product": program.launches[0].arguments, "staged": None}

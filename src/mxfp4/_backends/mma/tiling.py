@@ -19,6 +19,7 @@ from mxfp4._backends.nvidia.staging import (
 from mxfp4._core.integers import ceil_div, round_up
 from mxfp4._runtime.program import Launch
 
+LEAST_TILE_TOKENS = 4  # of a dense product
 _SCALE_TILE_BYTES = 256
 _BANKS_BYTES = 128
 _SUM_BYTES = 4
@@ -72,9 +73,8 @@ class Tiling:
         return max(self.teams * rings + tables, sums)
 
     def norm_bytes(self, gemm: Gemm) -> int:
-        """What tile/late_norm.cuh adds."""
-        is_late = gemm.prologue.norm is not None and not rows.needs_staging(gemm)
-        return is_late * self.warps * self.tokens * _SUM_BYTES
+        """What tile/late_rows.cuh adds, if x is not staged."""
+        return bool(gemm.prologue.norm) * self.warps * self.tokens * _SUM_BYTES
 
     def fits(self, chip: Chip) -> bool:
         return self.shared_bytes(chip) <= chip.kernels.most_shared_bytes
@@ -100,7 +100,9 @@ class Tiling:
         grid: tuple[int, int, int],
         macros: Macros,
     ) -> Launch:
-        shared_bytes = self.shared_bytes(chip) + self.norm_bytes(gemm)
+        shared_bytes = self.shared_bytes(chip) + (
+            0 if macros["is_staged"] else self.norm_bytes(gemm)
+        )
         kernel = chip.kernels.of(
             name,
             tokens=self.tokens,

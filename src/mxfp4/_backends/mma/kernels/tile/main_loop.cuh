@@ -1,7 +1,7 @@
 // The main loop, which is the same for every kind of tensor core. stage.cuh draws its pipeline.
 #pragma once
 
-#include "tile/late_norm.cuh"
+#include "tile/late_rows.cuh"
 #if IS_BLOCK_SCALED
 #include "tile/k_block_scaled.cuh"
 #elif BITS == 8
@@ -19,7 +19,7 @@ struct TeamWork {
 };
 
 // Adds the product over every kStep-th k-block to `sums`. No copy is in flight afterwards. With
-// kRescales or a late norm, the whole CTA must call, and `sums` must start at zero.
+// kRescales or a norm of its own, the whole CTA must call, and `sums` must start at zero.
 template <int kStep = kTeams, int kWidthStep = kFragments>
 inline void multiply(Warp warp, const Operands& operands, TeamWork work, Sums& sums) {
   const Ring<kStages, TokenRows::kBytes> token_ring{shared_base() + warp.team() * kTeamBytes};
@@ -41,8 +41,8 @@ inline void multiply(Warp warp, const Operands& operands, TeamWork work, Sums& s
     fill_tables<kThreads>(shared_tables(), warp.index);
     __syncthreads();
   }
-  LateNorm norm;
-  if constexpr (kHasLateNorm) norm.start(operands.x, work.first_row, work.first_k_block);
+  LateRows late;
+  if constexpr (kHasLateRows) late.start(operands.x, work.first_row, work.first_k_block);
 
   Stage stage = {token_ring[0], weight_ring[0]};
   Shared spent_tokens = token_ring[kStages - 1];
@@ -50,7 +50,7 @@ inline void multiply(Warp warp, const Operands& operands, TeamWork work, Sums& s
 #pragma unroll 1
   for (; index < work.end_k_block; index += kStep) {
     await_copies<kStages - 2>();
-    if constexpr (kHasLateNorm) norm.apply_gain(tokens, stage.tokens, index + kStep);
+    if constexpr (kHasLateRows) late.prepare(tokens, stage.tokens, index + kStep);
     warp.sync_team();
     const KBlock k_block(stage, tokens, weights, index);
     __syncwarp();
@@ -62,7 +62,7 @@ inline void multiply(Warp warp, const Operands& operands, TeamWork work, Sums& s
   // Every team passes as many barriers as the first. `racecheck` has overlooked later barriers of
   // the whole CTA where they did not.
   if (kTeams > 1 && kTeamWarps > 1 && index - warp.team() < work.end_k_block) warp.sync_team();
-  if constexpr (kHasLateNorm) LateNorm::apply_factors(sums);
+  if constexpr (kHasLateRows) LateRows::finish(sums);
   if (kRescales && work.first_k_block < work.end_k_block) {
     TokenRows::apply_scales(spent_tokens, work.rows, sums);
   }

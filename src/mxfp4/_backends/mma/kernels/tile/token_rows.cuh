@@ -1,9 +1,9 @@
 // One k-block of a tile's tokens in shared memory: a row of 16-byte chunks for each token. For the
 // narrow cores, a word of scales for each token follows: a float, or four MX blocks' bytes.
 //
-// Plain rows come straight from the caller's x, so the product needs no launch before it. Staged
-// rows (see gather.cuh and code_rows.cuh) have been rounded or rotated by a staging kernel, or by
-// the gate.
+// Plain rows come straight from the caller's x, so the product needs no launch before it (see
+// late_rows.cuh). Staged rows (see gather.cuh and code_rows.cuh) have been rounded or rotated by a
+// staging kernel, or by the gate.
 #pragma once
 
 #include "activations/code_rows.cuh"
@@ -24,7 +24,6 @@ class TokenRows {
   static constexpr int kTokenBytes = kFp4Cores ? kKBlockCodeBytes : kRowBytes;
   static constexpr int kRowChunks = kTokenBytes / kSlotBytes;
   static constexpr int kCopyRows = kTeamThreads / kRowChunks;
-  static constexpr int kCopies = ceil_div(kTokens, kCopyRows);  // by each thread of a team
   static constexpr int kValuesBytes = kTokens * kTokenBytes;
   // Whether a lane takes a word of every chunk, or else a quarter of the chunks.
   static constexpr bool kReadsMatrices = kIsStaged && !(kFp8Cores && kIsBlockScaled);
@@ -32,6 +31,7 @@ class TokenRows {
   static_assert(!kHasNarrowCores || (kIsStaged && kTokens <= kTeamThreads));
 
  public:
+  static constexpr int kCopies = ceil_div(kTokens, kCopyRows);  // by each thread of a team
   static constexpr int kBytes =
       round_up(kValuesBytes + kHasNarrowCores * kTokens * sizeof(u32), kSubtileRowBytes);
 
@@ -84,16 +84,14 @@ class TokenRows {
     pin(from_);
   }
 
-  // Calls `action(chunk)` for those that this thread has copied into a stage.
-  template <typename Action>
-  void for_own_chunks(Shared stage, Action action) const {
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      if (has(i)) action(shared_at<uint4>(own_place(stage, i)));
-    }
-  }
-
+  // This thread's i-th copy is one chunk of a row, if the tile has that row.
   static u32 own_chunk() { return threadIdx.x % kRowChunks; }
+  static u32 own_row(int i = 0) { return in_team() / kRowChunks + i * kCopyRows; }
+  bool has(int i) const { return i * kCopyRows < rows_left_; }
+
+  Shared own_place(Shared stage, int i) const {
+    return stage + (write_ ^ offset(i * kCopyRows, 0) % kTokenBytes) + i * kCopyRows * kTokenBytes;
+  }
 
   // 16 of this lane's bytes of token lane / 4. On the 16-bit cores, those are the 8 values that
   // meet word `part` of its codes.
@@ -140,12 +138,6 @@ class TokenRows {
 
  private:
   static u32 in_team() { return threadIdx.x % kTeamThreads; }
-  static u32 own_row() { return in_team() / kRowChunks; }
-  bool has(int i) const { return i * kCopyRows < rows_left_; }
-
-  Shared own_place(Shared stage, int i) const {
-    return stage + (write_ ^ offset(i * kCopyRows, 0) % kTokenBytes) + i * kCopyRows * kTokenBytes;
-  }
 
   // The swizzle spreads eight lanes' reads over all the banks. They take one chunk of eight rows,
   // or four chunks of two rows.

@@ -36,6 +36,43 @@ struct RawVector {
   }
 };
 
+// With kRounds, the values are rounded to x's type.
+template <bool kRounds>
+inline void apply_norm(const RawVector<Type::INPUT>& x, const RawVector<Type::GAIN>& gain,
+                       float factor, float (&values)[kVectorValues]) {
+  float gains[kVectorValues];
+  x.to_floats(values), gain.to_floats(gains);
+#pragma unroll
+  for (int i = 0; i < kVectorValues; ++i) values[i] = values[i] * factor * gains[i];
+#pragma unroll
+  for (int i = 0; i < kVectorValues && kRounds && Type::INPUT != Type::kFp32; i += 2) {
+    const Pair pair = round_to<Type::INPUT>(values[i], values[i + 1]);
+    values[i] = widen<Type::INPUT>(pair), values[i + 1] = widen<Type::INPUT>(pair >> 16);
+  }
+}
+
+// Gives what VectorReader<kAs> would read of the norm's result. The whole warp must call.
+template <Type kAs, int kVectors>
+inline void normalize(const RawVector<Type::INPUT> (&x)[kVectors],
+                      const RawVector<Type::GAIN> (&gain)[kVectors], float factor,
+                      Vector (&vectors)[kVectors]) {
+  float values[kVectors][kVectorValues];
+  if constexpr (kAs == Type::kBf16 && !kRotates) {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) {
+      apply_norm<false>(x[i], gain[i], factor, values[i]);
+#pragma unroll
+      for (int j = 0; j < kVectorValues; j += 2) {
+        vectors[i].pairs[j / 2] = round_to<Type::INPUT>(values[i][j], values[i][j + 1]);
+      }
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) apply_norm<true>(x[i], gain[i], factor, values[i]);
+    to_vectors<kAs>(reinterpret_cast<float (&)[kVectors * kVectorValues]>(values), vectors);
+  }
+}
+
 // Reads a lane's consecutive vectors of one MX block as VectorReader<kAs> does, through the call's
 // norm if it has one. A kernel that is short of registers loads the gain only in finish().
 template <Type kAs, int kVectors, bool kHoldsGain = true>
@@ -79,23 +116,11 @@ class PieceReader {
   // The whole warp must call.
   void finish(float factor, Vector (&vectors)[kVectors]) {
     if (kNormalizes && !kHoldsGain) load_gain();
-    float values[kVectors][kVectorValues];
-    if constexpr (!kNormalizes) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) vectors[i] = vectors_[i];
-    } else if constexpr (kAs == Type::kBf16 && !kRotates) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        unrounded(i, factor, values[i]);
-#pragma unroll
-        for (int j = 0; j < kVectorValues; j += 2) {
-          vectors[i].pairs[j / 2] = round_to<kInput>(values[i][j], values[i][j + 1]);
-        }
-      }
+    if constexpr (kNormalizes) {
+      normalize<kAs>(x_, gain_, own(factor), vectors);
     } else {
 #pragma unroll
-      for (int i = 0; i < kVectors; ++i) rounded(i, factor, values[i]);
-      to_vectors<kAs>(reinterpret_cast<float (&)[kVectors * kVectorValues]>(values), vectors);
+      for (int i = 0; i < kVectors; ++i) vectors[i] = vectors_[i];
     }
   }
 
@@ -103,7 +128,7 @@ class PieceReader {
   void read_floats(float factor, float (&values)[kVectorValues]) {
     if (!kNormalizes) return reader_.read_floats(0, values);
     load();
-    rounded(0, factor, values);
+    apply_norm<true>(x_[0], gain_[0], own(factor), values);
   }
 
  private:
@@ -114,22 +139,8 @@ class PieceReader {
     }
   }
 
-  void rounded(int index, float factor, float (&values)[kVectorValues]) const {
-    unrounded(index, factor, values);
-#pragma unroll
-    for (int i = 0; i < kVectorValues && kInput != Type::kFp32; i += 2) {
-      const Pair pair = round_to<kInput>(values[i], values[i + 1]);
-      values[i] = widen<kInput>(pair), values[i + 1] = widen<kInput>(pair >> 16);
-    }
-  }
-
-  void unrounded(int index, float factor, float (&values)[kVectorValues]) const {
-    if (!reader_.is_inside()) factor = 0;  // which may be infinite, and padding must stay zero
-    float gains[kVectorValues];
-    x_[index].to_floats(values), gain_[index].to_floats(gains);
-#pragma unroll
-    for (int i = 0; i < kVectorValues; ++i) values[i] = values[i] * factor * gains[i];
-  }
+  // The factor may be infinite, and padding must stay zero.
+  float own(float factor) const { return reader_.is_inside() ? factor : 0; }
 
   VectorReader<kAs> reader_;
   Vector vectors_[kVectors];  // without a norm
